@@ -1,0 +1,1 @@
+//! DSec's benchmarks, beside their peers.

@@ -1,0 +1,1 @@
+//! DSec's containers and microVMs behind one interface.

@@ -1,0 +1,1 @@
+//! DSec's chunk store, image import and EROFS layers.

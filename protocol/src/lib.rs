@@ -1,0 +1,1 @@
+//! DSec's wire types, framing and Rust client.

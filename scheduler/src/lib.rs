@@ -1,0 +1,1 @@
+//! DSec's scheduling policy, as pure functions.

@@ -1,0 +1,1 @@
+//! DSec's memory images and userfaultfd pager.

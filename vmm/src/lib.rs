@@ -1,0 +1,1 @@
+//! DSec's KVM machine.
