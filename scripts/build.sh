@@ -1,0 +1,46 @@
+# shellcheck shell=bash disable=SC2154 # common.sh sets the paths.
+# Building dsec, and handing fixtures to what was built.
+
+need_cargo() {
+    if ((EUID == 0)) && [[ ${SUDO_UID:-0} != 0 && $(stat -c %u "$repo") != 0 ]]; then
+        die "run ./dev without sudo: it builds as you, and asks for root when it has to"
+    fi
+    command -v cargo >/dev/null || PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+    command -v cargo >/dev/null || die "cargo is missing; install Rust from https://rustup.rs and run this again"
+    need build
+}
+
+# build PACKAGE...: builds their executables into DSEC_BIN_DIR. Stdin and stdout are left for what runs next.
+build() {
+    local profile=${DSEC_PROFILE:-release}
+    need_cargo
+    cargo build --manifest-path "$repo/Cargo.toml" --target-dir "$target" --profile "$profile" \
+        "${@/#/--package=}" </dev/null >&2 || die "the build failed"
+    export DSEC_BIN_DIR=$target/${profile/#dev/debug}
+}
+
+use_guest_kernel() {
+    DSEC_KERNEL=${DSEC_KERNEL:-$("$repo/scripts/fixture" guest-kernel)}
+    export DSEC_KERNEL
+}
+
+use_debian_tar() {
+    DSEC_TEST_DEBIAN=$("$repo/scripts/fixture" debian)
+    export DSEC_TEST_DEBIAN
+}
+
+# Importing Debian would take minutes in the lab, so tests copy a store that already holds it as `debian`.
+# It is made anew each time, since it must be the work of the dsec under test.
+use_debian_store() {
+    local home=$fixtures/store-home status=0
+    local dsec=(env -u DSEC_HOST "DSEC_HOME=$home" "$DSEC_BIN_DIR/dsec")
+    use_debian_tar
+    [[ ! -S $home/dsecd.sock ]] || as_root "${dsec[@]}" shutdown --destroy >&2 || true
+    as_root rm -rf --one-file-system "$home"
+    as_root "${dsec[@]}" image import "$DSEC_TEST_DEBIAN" debian >&2 || status=$?
+    as_root "${dsec[@]}" shutdown --destroy >&2 || status=$?
+    # The lab reads the host's files as the user who started it.
+    as_root chown -Rh "$EUID" "$home"
+    ((status == 0)) || die "could not import $DSEC_TEST_DEBIAN into $home"
+    export DSEC_TEST_STORE=$home/store
+}

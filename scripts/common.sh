@@ -1,0 +1,73 @@
+# shellcheck shell=bash
+# What every development script needs: paths, messages, root, and system packages.
+
+repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+target=$(realpath -m "${CARGO_TARGET_DIR:-$repo/target}")
+# shellcheck disable=SC2034 # Used by the scripts that source this one.
+fixtures=$target/fixtures
+
+# Debian leaves these off an ordinary user's PATH, and mkfs.ext4 and depmod live there.
+PATH=$PATH:/usr/sbin:/sbin
+
+say() { printf 'dev: %s\n' "$*" >&2; }
+
+die() {
+    say "$@"
+    exit 125
+}
+
+# Fills the array `settings` with NAME=VALUE for the variables that follow a command into sudo or the lab.
+collect_settings() {
+    local name
+    settings=()
+    for name in $(compgen -e); do
+        case $name in DSEC_* | RUST_* | TERM) settings+=("$name=${!name}") ;; esac
+    done
+}
+
+as_root() {
+    if ((EUID == 0)); then
+        "$@"
+    else
+        command -v sudo >/dev/null || die "$1 needs root and sudo is missing; install sudo, or run this as root"
+        collect_settings
+        sudo env "PATH=$PATH" "${settings[@]}" "$@"
+    fi
+}
+
+# /dev/kvm alone proves nothing: a software KVM opens just as well, but cannot run Linux.
+has_hardware_kvm() { [[ -c /dev/kvm ]] && grep -qwE 'vmx|svm' /proc/cpuinfo; }
+
+is_installed() {
+    local package=$1 program=$2
+    if command -v dpkg-query >/dev/null; then
+        [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]]
+    else
+        command -v "$program" >/dev/null
+    fi
+}
+
+# need PURPOSE...: installs whatever packages.txt lists for these purposes and the host lacks.
+need() {
+    local package program purposes purpose missing=()
+    while read -r package program purposes; do
+        for purpose; do
+            if [[ " $purposes " == *" $purpose "* ]] && ! is_installed "$package" "$program"; then
+                missing+=("$package")
+                break
+            fi
+        done
+    done < <(grep '^[a-z]' "$repo/scripts/packages.txt")
+    ((${#missing[@]})) || return 0
+
+    command -v apt-get >/dev/null || die "install your distribution's equivalent of: ${missing[*]}"
+    say "installing ${missing[*]}"
+    update_package_lists
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
+        -o DPkg::Lock::Timeout=300 "${missing[@]}" </dev/null >&2 || die "apt-get could not install ${missing[*]}"
+}
+
+update_package_lists() {
+    # One dead third-party source fails the update, though the rest is usable.
+    as_root apt-get update -qq </dev/null >&2 || say "apt-get update failed; going on with the lists at hand"
+}
