@@ -1,0 +1,92 @@
+//! A sparse run of bytes, described as a list of chunks.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Digest;
+
+/// The size at which content is cut into chunks.
+pub const CHUNK_SIZE: usize = 256 << 10;
+
+/// The largest chunk that the store takes, which bounds the memory of a read.
+pub const MAX_CHUNK_SIZE: usize = 4 << 20;
+
+const MAGIC: &[u8; 8] = b"dsecblb1";
+
+/// A layer, memory image or disk. Whatever no extent covers is zeros.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Blob {
+    /// The length in bytes.
+    pub size: u64,
+    /// In ascending order, without overlaps.
+    pub extents: Vec<Extent>,
+}
+
+/// One whole chunk, at its place in a blob.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Extent {
+    /// Where the chunk starts in the blob.
+    pub offset: u64,
+    /// The chunk's length, uncompressed.
+    pub len: u32,
+    /// The hash of the uncompressed bytes.
+    pub chunk: Digest,
+}
+
+impl Extent {
+    /// The offset just past the chunk.
+    pub fn end(&self) -> u64 {
+        self.offset.saturating_add(self.len.into())
+    }
+}
+
+impl Blob {
+    /// The extents that hold any of the bytes in `range`.
+    pub fn extents_in(&self, range: std::ops::Range<u64>) -> &[Extent] {
+        let first = self.extents.partition_point(|extent| extent.end() <= range.start);
+        let rest = &self.extents[first..];
+        &rest[..rest.partition_point(|extent| extent.offset < range.end)]
+    }
+
+    pub(crate) fn is_well_formed(&self) -> bool {
+        self.extents.windows(2).all(|pair| pair[0].end() <= pair[1].offset)
+            && self.extents.iter().all(|e| (1..=MAX_CHUNK_SIZE).contains(&(e.len as usize)))
+            && self.extents.last().is_none_or(|last| last.end() <= self.size)
+    }
+
+    /// The stored form. Its hash names the blob, so it is spelled out here and owes nothing to the
+    /// version of a serialiser.
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let mut bytes = [*MAGIC, self.size.to_le_bytes()].concat();
+        for extent in &self.extents {
+            bytes.extend(extent.offset.to_le_bytes());
+            bytes.extend(extent.len.to_le_bytes());
+            bytes.extend(extent.chunk.as_bytes());
+        }
+        bytes
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        let mut rest = bytes.strip_prefix(MAGIC)?;
+        let mut blob = Self { size: u64::from_le_bytes(take(&mut rest)?), extents: Vec::new() };
+        while !rest.is_empty() {
+            blob.extents.push(Extent {
+                offset: u64::from_le_bytes(take(&mut rest)?),
+                len: u32::from_le_bytes(take(&mut rest)?),
+                chunk: Digest::from_bytes(take(&mut rest)?),
+            });
+        }
+        blob.is_well_formed().then_some(blob)
+    }
+}
+
+fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
+    let (field, rest) = bytes.split_first_chunk()?;
+    *bytes = rest;
+    Some(*field)
+}
+
+pub(crate) fn is_zero(bytes: &[u8]) -> bool {
+    // Comparing slices is a memcmp, which is fast at every optimisation level.
+    static ZEROS: [u8; 4096] = [0; 4096];
+    bytes.chunks(ZEROS.len()).all(|piece| piece == &ZEROS[..piece.len()])
+}

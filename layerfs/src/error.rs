@@ -1,0 +1,95 @@
+//! What can go wrong, in words that name the cause and the cure.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// The result of any call in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure. Programs branch on [`Error::kind`]; people read the message.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Something that was asked for is not there.
+    #[error("{0}")]
+    NotFound(String),
+    /// The caller's input cannot be used.
+    #[error("{0}")]
+    Invalid(String),
+    /// A file in the store no longer holds what was written to it.
+    #[error("{} is damaged; import the image or take the snapshot that uses it again", .0.display())]
+    Corrupt(PathBuf),
+    /// The disk, or a quota on it, is full.
+    #[error(
+        "no space left on the disk to write {}; free some, for example with `dsec image rm`, and try again",
+        .0.display()
+    )]
+    NoSpace(PathBuf),
+    /// The caller set the cancel flag.
+    #[error("the import was cancelled")]
+    Cancelled,
+    /// The operating system refused.
+    #[error("cannot {action} {}: {cause}", path.display())]
+    Io {
+        /// What was tried, as a verb.
+        action: &'static str,
+        /// What it was tried on.
+        path: PathBuf,
+        /// The system's answer.
+        cause: io::Error,
+    },
+}
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// No such image, blob, chunk or source path.
+    NotFound,
+    /// Bad input, which includes a cut or corrupt archive.
+    Invalid,
+    /// The disk is full.
+    NoSpace,
+    /// The store itself is damaged.
+    Corrupt,
+    /// The caller gave up.
+    Cancelled,
+    /// Any other failure of the host.
+    Io,
+}
+
+impl Error {
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::NotFound(_) => ErrorKind::NotFound,
+            Self::Invalid(_) => ErrorKind::Invalid,
+            Self::Corrupt(_) => ErrorKind::Corrupt,
+            Self::NoSpace(_) => ErrorKind::NoSpace,
+            Self::Cancelled => ErrorKind::Cancelled,
+            Self::Io { .. } => ErrorKind::Io,
+        }
+    }
+}
+
+/// Adds the operation and its path to a system error.
+pub(crate) trait Context<T>: Sized {
+    fn context(self, action: &'static str, path: &Path) -> Result<T>;
+
+    /// The same, where a missing file is an answer and not a failure.
+    fn optional(self, action: &'static str, path: &Path) -> Result<Option<T>> {
+        match self.context(action, path) {
+            Err(Error::Io { cause, .. }) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+            other => other.map(Some),
+        }
+    }
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, action: &'static str, path: &Path) -> Result<T> {
+        self.map_err(Into::into).map_err(|cause| match cause.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                Error::NoSpace(path.to_owned())
+            }
+            _ => Error::Io { action, path: path.to_owned(), cause },
+        })
+    }
+}

@@ -1,0 +1,136 @@
+//! The directory that holds all content.
+//!
+//! Chunks, blobs and layer files are named by their hash and never change. Images and pins are the
+//! roots that keep them alive. Everything arrives by a rename from `staging/`, so readers take no
+//! lock. Commits share the store's lock, and the collector takes it alone.
+
+mod content;
+mod gc;
+mod layer_cache;
+mod lock;
+mod roots;
+mod staging;
+mod transaction;
+
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub(crate) use lock::Lock;
+use staging::Staging;
+pub use transaction::Transaction;
+
+use crate::error::Context;
+use crate::{Digest, Error, Result};
+
+const FORMAT_FILE: &str = "format";
+const FORMAT: u32 = 1;
+
+/// A handle on a store. Any number of threads and processes may use one store at once.
+#[derive(Clone, Debug)]
+pub struct Store {
+    root: Arc<Path>,
+}
+
+/// The store's subdirectories.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Area {
+    Chunks,
+    Blobs,
+    Layers,
+    Images,
+    Pins,
+    Staging,
+}
+
+impl Area {
+    const ALL: [Self; 6] =
+        [Self::Chunks, Self::Blobs, Self::Layers, Self::Images, Self::Pins, Self::Staging];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Chunks => "chunks",
+            Self::Blobs => "blobs",
+            Self::Layers => "layers",
+            Self::Images => "images",
+            Self::Pins => "pins",
+            Self::Staging => "staging",
+        }
+    }
+}
+
+impl Store {
+    /// Opens the store in `root`, creating it if need be, and clears what crashed writers left.
+    pub fn open(root: &Path) -> Result<Self> {
+        let store = Self { root: std::path::absolute(root).context("find", root)?.into() };
+        let is_formatted = store.check_format()?;
+        for dir in Area::ALL.map(|area| store.dir(area)) {
+            // Images may hold secrets. Sandboxes are handed descriptors, never paths.
+            DirBuilder::new().recursive(true).mode(0o700).create(&dir).context("create", &dir)?;
+        }
+        if !is_formatted {
+            store.write_format()?;
+        }
+        if Staging::clear_abandoned(&store)? {
+            store.collect_garbage()?;
+        }
+        Ok(store)
+    }
+
+    /// The store's directory.
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Starts adding content.
+    pub fn writer(&self) -> Result<Transaction> {
+        Transaction::begin(self)
+    }
+
+    fn check_format(&self) -> Result<bool> {
+        let path = self.root.join(FORMAT_FILE);
+        let Some(text) = fs::read_to_string(&path).optional("read", &path)? else {
+            return Ok(false);
+        };
+        if text.trim().parse() == Ok(FORMAT) {
+            return Ok(true);
+        }
+        Err(Error::Invalid(format!(
+            "the store in {} has format {:?}, and this dsec reads format {FORMAT}; \
+             upgrade dsec, or use another directory",
+            self.root.display(),
+            text.trim()
+        )))
+    }
+
+    fn write_format(&self) -> Result<()> {
+        let staging = Staging::create(self)?;
+        let draft = staging.write_synced(FORMAT_FILE, format!("{FORMAT}\n").as_bytes())?;
+        let path = self.root.join(FORMAT_FILE);
+        fs::rename(draft, &path).context("create", &path)
+    }
+
+    fn dir(&self, area: Area) -> PathBuf {
+        self.root.join(area.name())
+    }
+
+    fn path(&self, area: Area, digest: &Digest) -> PathBuf {
+        let name = digest.to_string();
+        match area {
+            // There are millions of chunks, which is too many for one directory.
+            Area::Chunks => self.dir(area).join(&name[..2]).join(name),
+            _ => self.dir(area).join(name),
+        }
+    }
+}
+
+fn list(dir: &Path) -> Result<Vec<PathBuf>> {
+    fs::read_dir(dir)
+        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
+        .context("list", dir)
+}
+
+fn sync(path: &Path) -> Result<()> {
+    fs::File::open(path).and_then(|file| file.sync_all()).context("flush", path)
+}

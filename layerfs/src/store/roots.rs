@@ -1,0 +1,124 @@
+//! Images and pins: the named records that keep blobs alive.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Area, Store, list, sync};
+use crate::error::Context;
+use crate::{Digest, Error, Image, ImageName, Result};
+
+/// A JSON record, filed under the hash of its name so that no name ever becomes a path.
+pub(crate) trait Root: Serialize + DeserializeOwned {
+    const AREA: Area;
+
+    fn key(&self) -> &str;
+    fn blobs(&self) -> Vec<Digest>;
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Pin {
+    pub name: String,
+    pub blobs: Vec<Digest>,
+}
+
+impl Root for Pin {
+    const AREA: Area = Area::Pins;
+
+    fn key(&self) -> &str {
+        &self.name
+    }
+
+    fn blobs(&self) -> Vec<Digest> {
+        self.blobs.clone()
+    }
+}
+
+impl Root for Image {
+    const AREA: Area = Area::Images;
+
+    fn key(&self) -> &str {
+        self.name.key()
+    }
+
+    fn blobs(&self) -> Vec<Digest> {
+        self.layers.iter().map(|layer| layer.digest).collect()
+    }
+}
+
+impl Store {
+    /// Looks an image up, at the cost of reading one small file.
+    pub fn image(&self, name: &ImageName) -> Result<Image> {
+        read(&self.root_path::<Image>(name.key()))?.ok_or_else(|| {
+            Error::NotFound(format!(
+                "image \"{name}\" is not in the store; import it with `dsec image import SOURCE {name}`"
+            ))
+        })
+    }
+
+    /// All images, sorted by name.
+    pub fn images(&self) -> Result<Vec<Image>> {
+        self.roots()
+    }
+
+    /// Removes an image, and frees what nothing else needs. Open layer files stay readable.
+    pub fn remove_image(&self, name: &ImageName) -> Result<()> {
+        if self.remove_root::<Image>(name.key())? {
+            return Ok(());
+        }
+        Err(Error::NotFound(format!(
+            "image \"{name}\" is not in the store; `dsec image ls` lists those that are"
+        )))
+    }
+
+    /// The blobs pinned under `name`, in the order they were given.
+    pub fn pinned(&self, name: &str) -> Result<Option<Vec<Digest>>> {
+        Ok(read::<Pin>(&self.root_path::<Pin>(name))?.map(|pin| pin.blobs))
+    }
+
+    /// The names of all pins, sorted.
+    pub fn pins(&self) -> Result<Vec<String>> {
+        Ok(self.roots::<Pin>()?.into_iter().map(|pin| pin.name).collect())
+    }
+
+    /// Removes a pin if it is there, and frees what nothing else needs.
+    pub fn unpin(&self, name: &str) -> Result<()> {
+        self.remove_root::<Pin>(name).map(drop)
+    }
+
+    pub(super) fn root_path<R: Root>(&self, key: &str) -> PathBuf {
+        self.path(R::AREA, &Digest::of(key.as_bytes()))
+    }
+
+    pub(super) fn roots<R: Root>(&self) -> Result<Vec<R>> {
+        let mut roots = Vec::<R>::new();
+        for path in list(&self.dir(R::AREA))? {
+            match read(&path) {
+                // One damaged record must not hide the rest. Looking it up by name reports it.
+                Err(Error::Corrupt(_)) => {}
+                root => roots.extend(root?),
+            }
+        }
+        roots.sort_by(|a, b| a.key().cmp(b.key()));
+        Ok(roots)
+    }
+
+    fn remove_root<R: Root>(&self, key: &str) -> Result<bool> {
+        let path = self.root_path::<R>(key);
+        let was_there = fs::remove_file(&path).optional("remove", &path)?.is_some();
+        if was_there {
+            // A power cut must not bring the root back without its content.
+            sync(&self.dir(R::AREA))?;
+            self.collect_garbage()?;
+        }
+        Ok(was_there)
+    }
+}
+
+fn read<R: Root>(path: &Path) -> Result<Option<R>> {
+    let parse = |bytes: Vec<u8>| serde_json::from_slice(&bytes);
+    let record = fs::read(path).optional("read", path)?.map(parse);
+    record.transpose().map_err(|_| Error::Corrupt(path.to_owned()))
+}

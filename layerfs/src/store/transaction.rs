@@ -1,0 +1,178 @@
+//! Adding content: all of it or none, and safely beside the collector.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::content::missing;
+use super::roots::{Pin, Root};
+use super::{Area, Lock, Staging, Store, sync};
+use crate::blob::is_zero;
+use crate::error::Context;
+use crate::{Blob, CHUNK_SIZE, Digest, Error, Extent, MAX_CHUNK_SIZE, Result};
+
+/// Level 1 packs twice as fast as the default, for a few percent more bytes.
+const ZSTD_LEVEL: i32 = 1;
+
+/// Content on its way into the store. Dropping it uncommitted leaves nothing behind.
+///
+/// Many threads may add to one transaction at once. What it holds cannot be read until it commits.
+#[derive(Debug)]
+pub struct Transaction {
+    store: Store,
+    staging: Staging,
+    staged: Mutex<BTreeSet<(Area, Digest)>>,
+}
+
+impl Transaction {
+    pub(super) fn begin(store: &Store) -> Result<Self> {
+        Ok(Self {
+            store: store.clone(),
+            staging: Staging::create(store)?,
+            staged: Mutex::default(),
+        })
+    }
+
+    /// Adds `bytes` as the chunk at `offset` of some blob. Zeros need no chunk, and give `None`.
+    pub fn add_chunk(&self, offset: u64, bytes: &[u8]) -> Result<Option<Extent>> {
+        let len = u32::try_from(bytes.len()).ok().filter(|_| bytes.len() <= MAX_CHUNK_SIZE);
+        let len = len.ok_or_else(|| {
+            Error::Invalid(format!("a chunk holds at most {MAX_CHUNK_SIZE} bytes; cut it smaller"))
+        })?;
+        if is_zero(bytes) {
+            return Ok(None);
+        }
+        let chunk = Digest::of(bytes);
+        self.stage(Area::Chunks, chunk, |path| {
+            zstd::bulk::compress(bytes, ZSTD_LEVEL)
+                .and_then(|packed| fs::write(path, packed))
+                .context("write", path)
+        })?;
+        Ok(Some(Extent { offset, len, chunk }))
+    }
+
+    /// Adds a blob. Its chunks must be in this transaction or already in the store.
+    pub fn add_blob(&self, blob: &Blob) -> Result<Digest> {
+        if !blob.is_well_formed() {
+            let rule = "a blob's extents must ascend, not overlap, and end within its size";
+            return Err(Error::Invalid(rule.to_owned()));
+        }
+        for Extent { chunk, .. } in &blob.extents {
+            self.stage(Area::Chunks, *chunk, |_| Err(missing(Area::Chunks, chunk)))?;
+        }
+        let bytes = blob.encode();
+        let digest = Digest::of(&bytes);
+        self.stage(Area::Blobs, digest, |path| fs::write(path, &bytes).context("write", path))?;
+        Ok(digest)
+    }
+
+    /// Cuts `bytes` into chunks, and adds them as one blob.
+    pub fn add_bytes(&self, bytes: &[u8]) -> Result<Digest> {
+        let mut blob = Blob::default();
+        for chunk in bytes.chunks(CHUNK_SIZE) {
+            blob.extents.extend(self.add_chunk(blob.size, chunk)?);
+            blob.size += chunk.len() as u64;
+        }
+        self.add_blob(&blob)
+    }
+
+    /// Commits durably, and keeps `blobs` until `name` is unpinned or pinned anew.
+    ///
+    /// The blobs must be in this transaction or already in the store.
+    pub fn pin(self, name: &str, blobs: &[Digest]) -> Result<()> {
+        self.commit(&Pin { name: name.to_owned(), blobs: blobs.to_vec() })
+    }
+
+    /// A directory on the store's file system, for files that go with this transaction.
+    pub fn scratch_dir(&self) -> &Path {
+        self.staging.path()
+    }
+
+    /// Commits the finished file at `path` as the cached copy of a layer.
+    pub(crate) fn add_layer_file(&self, digest: Digest, path: &Path) -> Result<()> {
+        self.staged().insert((Area::Layers, digest));
+        // This replaces any cached copy, so that importing again mends a damaged one.
+        fs::rename(path, self.staged_path(Area::Layers, &digest)).context("move", path)
+    }
+
+    pub(crate) fn commit(self, root: &impl Root) -> Result<()> {
+        let outcome = self.publish(root);
+        let Self { store, staging, .. } = self;
+        drop(staging);
+        if !matches!(outcome, Ok(Published::New)) {
+            // The outcome is settled, and the next collection takes whatever this one leaves.
+            let _ = store.collect_garbage();
+        }
+        outcome.map(drop)
+    }
+
+    fn publish<R: Root>(&self, root: &R) -> Result<Published> {
+        let staged = self.staged();
+        let record = serde_json::to_vec(root).context("write", self.staging.path())?;
+        let draft = self.staging.write_synced("root", &record)?;
+        // Bytes before names: after a power cut, no file in the store may be half written.
+        if !staged.is_empty() {
+            self.staging.sync_file_system()?;
+        }
+
+        let _no_collection = Lock::shared(self.store.root())?;
+        for blob in root.blobs() {
+            if !staged.contains(&(Area::Blobs, blob)) {
+                self.store.blob(&blob)?;
+            }
+        }
+        for (area, digest) in staged.iter() {
+            move_into_place(&self.staged_path(*area, digest), &self.store.path(*area, digest))?;
+        }
+        // Content before the root that needs it.
+        if !staged.is_empty() {
+            self.staging.sync_file_system()?;
+        }
+        let path = self.store.root_path::<R>(root.key());
+        let published = if path.exists() { Published::Replacement } else { Published::New };
+        move_into_place(&draft, &path)?;
+        sync(&self.store.dir(R::AREA)).map(|()| published)
+    }
+
+    /// Puts a file into the staging directory, once. If the store has it, a hard link saves
+    /// calling `create`, and keeps the file even if the collector runs before the commit.
+    fn stage(
+        &self,
+        area: Area,
+        digest: Digest,
+        create: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<()> {
+        if !self.staged().insert((area, digest)) {
+            return Ok(());
+        }
+        let path = self.staged_path(area, &digest);
+        fs::hard_link(self.store.path(area, &digest), &path).or_else(|_| create(&path)).inspect_err(
+            |_| {
+                let _ = fs::remove_file(&path);
+                self.staged().remove(&(area, digest));
+            },
+        )
+    }
+
+    fn staged(&self) -> MutexGuard<'_, BTreeSet<(Area, Digest)>> {
+        self.staged.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn staged_path(&self, area: Area, digest: &Digest) -> PathBuf {
+        self.staging.path().join(format!("{}-{digest}", area.name()))
+    }
+}
+
+enum Published {
+    New,
+    Replacement,
+}
+
+fn move_into_place(from: &Path, to: &Path) -> Result<()> {
+    if fs::rename(from, to).optional("create", to)?.is_some() {
+        return Ok(());
+    }
+    let first_in_its_directory = to.parent().map_or(Ok(()), fs::create_dir_all);
+    first_in_its_directory.and_then(|()| fs::rename(from, to)).context("create", to)
+}
