@@ -1,1 +1,30 @@
-//! DSec's wire types, framing and Rust client.
+//! What a DSec client and daemon say to each other, and a Rust client that says it.
+//!
+//! - [`api`]: the daemon's requests and responses.
+//! - [`Command`], [`Exit`]: what runs in a sandbox, and how it ended.
+//! - [`Error`]: why a call failed, and whose doing that was.
+//! - [`frame`]: length-prefixed MessagePack.
+//! - [`mux`]: many calls, with flow-controlled streams, on one connection. The daemon speaks to
+//!   its guests' agents through it too.
+//! - [`tree`]: files and directory trees as a stream.
+//! - [`Client`]: the calls as methods.
+#![forbid(unsafe_code)]
+
+pub mod api;
+mod client;
+mod command;
+mod error;
+pub mod frame;
+mod id;
+pub mod mux;
+pub mod tree;
+mod units;
+
+pub use client::{Client, Output};
+pub use command::{
+    Command, Control, DEFAULT_MAX_OUTPUT, Exit, Limit, Outcome, Program, Truncated, WindowSize,
+    check_env_name,
+};
+pub use error::{Error, ErrorCode, Progress, Result};
+pub use id::SandboxId;
+pub use units::{ByteSize, parse_duration};

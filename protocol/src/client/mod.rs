@@ -1,0 +1,144 @@
+//! The daemon's calls as methods.
+
+mod copy;
+
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use serde_bytes::ByteBuf;
+use tokio::net::UnixStream;
+
+use crate::api::{Host, Image, Request, Response, Sandbox, Spec};
+use crate::mux::{Call, Caller, Event, Stream};
+use crate::{Command, Error, Exit, Progress, Result, SandboxId};
+
+/// One connection to a daemon. Clones share it, and any number of calls may run on it at once.
+#[derive(Clone)]
+pub struct Client(Caller<Request, Response>);
+
+/// All that a finished command produced.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Output {
+    /// How it ended.
+    pub exit: Exit,
+    /// Its standard output.
+    pub stdout: Vec<u8>,
+    /// Its standard error.
+    pub stderr: Vec<u8>,
+}
+
+/// Makes a call and takes the response apart.
+macro_rules! ask {
+    ($client:expr, $request:expr, $pattern:pat => $value:expr) => {
+        match $client.0.call(&$request).await? {
+            $pattern => Ok($value),
+            other => Err(unexpected(&other)),
+        }
+    };
+}
+
+fn unexpected(response: &Response) -> Error {
+    Error::platform(format!("the daemon gave an answer that does not fit the call: {response:?}"))
+        .with_progress(Progress::Unknown)
+}
+
+fn bytes_of(path: impl AsRef<std::ffi::OsStr>) -> ByteBuf {
+    ByteBuf::from(path.as_ref().as_bytes())
+}
+
+impl Response {
+    /// How the command ended, if this answers [`Client::start`].
+    pub fn into_exit(self) -> Result<Exit> {
+        match self {
+            Self::Exit(exit) => Ok(exit),
+            other => Err(unexpected(&other)),
+        }
+    }
+}
+
+impl Client {
+    /// Connects to the daemon that listens on `socket`.
+    pub async fn connect(socket: &Path) -> io::Result<Self> {
+        let (reader, writer) = UnixStream::connect(socket).await?.into_split();
+        Ok(Self(Caller::new(reader, writer, "the daemon")))
+    }
+
+    /// Starts a sandbox.
+    pub async fn create(&self, spec: Spec) -> Result<Sandbox> {
+        ask!(self, Request::Create(spec), Response::Sandbox(sandbox) => *sandbox)
+    }
+
+    /// All sandboxes, oldest first.
+    pub async fn list(&self) -> Result<Vec<Sandbox>> {
+        ask!(self, Request::List {}, Response::Sandboxes(sandboxes) => sandboxes)
+    }
+
+    /// One sandbox, with its memory use.
+    pub async fn inspect(&self, id: &SandboxId) -> Result<Sandbox> {
+        ask!(self, Request::Inspect { id: id.clone() }, Response::Sandbox(sandbox) => *sandbox)
+    }
+
+    /// Ends a sandbox and discards its files.
+    pub async fn remove(&self, id: &SandboxId) -> Result<()> {
+        ask!(self, Request::Remove { id: id.clone() }, Response::Done {} => ())
+    }
+
+    /// Starts a command whose streams the caller will drive. See [`Response::into_exit`].
+    pub async fn start(&self, id: &SandboxId, command: Command) -> Result<Call<Response>> {
+        self.0.start(&Request::Exec { id: id.clone(), command }).await
+    }
+
+    /// Runs a command on `stdin` and collects its output.
+    pub async fn exec(&self, id: &SandboxId, mut command: Command, stdin: &[u8]) -> Result<Output> {
+        command.stdin = !stdin.is_empty();
+        let Call { input, mut events, .. } = self.start(id, command).await?;
+        let feed = async {
+            if !stdin.is_empty() && input.write(stdin).await.is_ok() {
+                input.close().await;
+            }
+        };
+        let collect = async {
+            let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+            loop {
+                match events.next().await {
+                    Event::Output(Stream::Stderr, bytes) => stderr.extend(bytes),
+                    Event::Output(_, bytes) => stdout.extend(bytes),
+                    Event::Done(result) => {
+                        return Ok(Output { exit: result?.into_exit()?, stdout, stderr });
+                    }
+                }
+            }
+        };
+        tokio::join!(feed, collect).1
+    }
+
+    /// Makes an image of `source`, an absolute path on the daemon's host.
+    pub async fn import_image(&self, source: &Path, name: &str) -> Result<Image> {
+        let request = Request::ImportImage { source: bytes_of(source), name: name.to_owned() };
+        ask!(self, request, Response::Image(image) => image)
+    }
+
+    /// All images.
+    pub async fn images(&self) -> Result<Vec<Image>> {
+        ask!(self, Request::ListImages {}, Response::Images(images) => images)
+    }
+
+    /// Forgets an image. Sandboxes that run it go on.
+    pub async fn remove_image(&self, name: &str) -> Result<()> {
+        ask!(self, Request::RemoveImage { name: name.to_owned() }, Response::Done {} => ())
+    }
+
+    /// The daemon, and what its host can run.
+    pub async fn host(&self) -> Result<Host> {
+        ask!(self, Request::Host {}, Response::Host(host) => host)
+    }
+
+    /// Stops the daemon and waits until it is gone. Sandboxes go on unless `destroy` is set.
+    pub async fn shutdown(&self, destroy: bool) -> Result<()> {
+        ask!(self, Request::Shutdown { destroy }, Response::Done {} => ())?;
+        self.0.closed().await;
+        Ok(())
+    }
+}

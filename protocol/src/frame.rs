@@ -1,0 +1,59 @@
+//! A frame is a 32-bit big-endian length, then that many bytes of MessagePack.
+
+use std::io::{self, Read};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+/// The largest frame body. A listing of 32,000 sandboxes needs about half of it.
+pub const MAX_FRAME: usize = 16 << 20;
+
+/// Far deeper than any message, and far shallower than any stack.
+const MAX_NESTING: usize = 32;
+
+/// Encodes `message` with its length in front.
+pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut frame = vec![0; 4];
+    rmp_serde::encode::write_named(&mut frame, message).map_err(io::Error::other)?;
+    let length = u32::try_from(frame.len() - 4).unwrap_or(u32::MAX).to_be_bytes();
+    body_length(length)?;
+    frame[..4].copy_from_slice(&length);
+    Ok(frame)
+}
+
+/// Decodes a frame's body.
+pub fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
+    let mut deserializer = rmp_serde::Deserializer::from_read_ref(body);
+    deserializer.set_max_depth(MAX_NESTING);
+    T::deserialize(&mut deserializer)
+        .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+/// Reads one frame's body.
+pub async fn read(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
+    let mut length = [0; 4];
+    stream.read_exact(&mut length).await?;
+    let mut body = vec![0; body_length(length)?];
+    stream.read_exact(&mut body).await?;
+    Ok(body)
+}
+
+/// Reads and decodes one frame, blocking.
+pub fn read_blocking<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<T> {
+    let mut length = [0; 4];
+    stream.read_exact(&mut length)?;
+    let mut body = vec![0; body_length(length)?];
+    stream.read_exact(&mut body)?;
+    decode(&body)
+}
+
+/// The length that a frame's first four bytes announce, if it is within [`MAX_FRAME`].
+pub fn body_length(prefix: [u8; 4]) -> io::Result<usize> {
+    let length = u32::from_be_bytes(prefix) as usize;
+    if length > MAX_FRAME {
+        let message = format!("a message of {length} bytes is over the limit of {MAX_FRAME}");
+        return Err(io::Error::new(io::ErrorKind::InvalidData, message));
+    }
+    Ok(length)
+}

@@ -1,0 +1,157 @@
+//! From an untrusted stream to the file system.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::fs::{
+    AtFlags, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, fchmod, futimens, mkdirat, openat,
+    renameat, symlinkat, unlinkat,
+};
+use rustix::io::Errno;
+
+use super::{Attributes, Error, MAX_DEPTH, MAX_PIECE, Record, failed};
+use crate::frame;
+
+/// Writes the tree in `stream` to `destination`, or to `name` inside it if it is a directory or
+/// ends in `/`. Missing parents are made, directories are merged, and a file is replaced only once
+/// its new content is complete.
+pub fn unpack(stream: impl Read, destination: &Path, name: &OsStr) -> Result<(), Error> {
+    let mut unpacker = Unpacker { stream, buffer: vec![0; MAX_PIECE] };
+    let record = frame::read_blocking(&mut unpacker.stream)?;
+    if !matches!(record, Record::File(_) | Record::Directory(_)) {
+        return Err(damaged("it does not start with a file or a directory"));
+    }
+
+    let into = destination.is_dir() || destination.as_os_str().as_bytes().ends_with(b"/");
+    if !into
+        && matches!(record, Record::File(_))
+        && destination.symlink_metadata().is_ok_and(|existing| !existing.is_file())
+    {
+        // The user named a link or a device such as /dev/stdout, and means what it leads to.
+        let mut file = File::create(destination).map_err(failed("write", destination))?;
+        return unpacker.content(&mut file, destination);
+    }
+    let (parent, name) = match (destination.parent(), destination.file_name()) {
+        (Some(parent), Some(own_name)) if !into => (Path::new(".").join(parent), own_name),
+        _ => (destination.to_owned(), name),
+    };
+    if name != "." {
+        check_name(name)?;
+    }
+    fs::create_dir_all(&parent).map_err(failed("create", &parent))?;
+    let directory = File::open(&parent).map_err(failed("open", &parent))?;
+    let path = if into { destination.join(name) } else { destination.to_owned() };
+    unpacker.entry(&record, &directory, name, &path, 0)
+}
+
+struct Unpacker<R> {
+    stream: R,
+    buffer: Vec<u8>,
+}
+
+impl<R: Read> Unpacker<R> {
+    fn entry(
+        &mut self,
+        record: &Record,
+        parent: &File,
+        name: &OsStr,
+        path: &Path,
+        depth: usize,
+    ) -> Result<(), Error> {
+        match record {
+            Record::File(attributes) => replace(parent, name, path, |partial| {
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let file = openat(parent, partial, flags, Mode::RUSR | Mode::WUSR);
+                let mut file = File::from(file.map_err(failed("write", path))?);
+                self.content(&mut file, path)?;
+                apply(attributes, &file, path)
+            }),
+            Record::Symlink { target, .. } => replace(parent, name, path, |partial| {
+                symlinkat(target.as_slice(), parent, partial).map_err(failed("write", path))
+            }),
+            Record::Directory(_) if depth >= MAX_DEPTH => Err(Error::TooDeep(path.to_owned())),
+            Record::Directory(attributes) => {
+                let made = match mkdirat(parent, name, Mode::RWXU) {
+                    Err(Errno::EXIST) => false,
+                    result => result.map(|()| true).map_err(failed("create", path))?,
+                };
+                let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+                let directory = openat(parent, name, flags, Mode::empty());
+                let directory = File::from(directory.map_err(failed("enter", path))?);
+                self.children(&directory, path, depth + 1)?;
+                // A directory that was there already keeps its own permissions.
+                if made { apply(attributes, &directory, path) } else { Ok(()) }
+            }
+            Record::End {} => Ok(()),
+        }
+    }
+
+    fn children(&mut self, directory: &File, path: &Path, depth: usize) -> Result<(), Error> {
+        loop {
+            let record = frame::read_blocking(&mut self.stream)?;
+            let name = match &record {
+                Record::File(Attributes { name, .. })
+                | Record::Directory(Attributes { name, .. })
+                | Record::Symlink { name, .. } => OsStr::from_bytes(name),
+                Record::End {} => return Ok(()),
+            };
+            check_name(name)?;
+            self.entry(&record, directory, name, &path.join(name), depth)?;
+        }
+    }
+
+    fn content(&mut self, file: &mut File, path: &Path) -> Result<(), Error> {
+        loop {
+            let mut length = [0; 4];
+            self.stream.read_exact(&mut length)?;
+            let piece = self.buffer.get_mut(..u32::from_be_bytes(length) as usize);
+            let piece = piece.ok_or_else(|| damaged("a piece of a file is too long"))?;
+            if piece.is_empty() {
+                return Ok(());
+            }
+            self.stream.read_exact(piece)?;
+            file.write_all(piece).map_err(failed("write", path))?;
+        }
+    }
+}
+
+/// Has `make` create an entry under a passing name, then moves it over `name`.
+fn replace(
+    parent: &File,
+    name: &OsStr,
+    path: &Path,
+    make: impl FnOnce(&OsStr) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let mut random = [0; 8];
+    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
+        .map_err(failed("write", path))?;
+    let partial = OsString::from(format!(".dsec-{:016x}", u64::from_ne_bytes(random)));
+    make(&partial)
+        .and_then(|()| renameat(parent, &partial, parent, name).map_err(failed("write", path)))
+        .inspect_err(|_| _ = unlinkat(parent, &partial, AtFlags::empty()))
+}
+
+fn apply(attributes: &Attributes, file: &File, path: &Path) -> Result<(), Error> {
+    let times = Timestamps {
+        last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
+        last_modification: Timespec { tv_sec: attributes.mtime, tv_nsec: attributes.mtime_ns },
+    };
+    fchmod(file, Mode::from_raw_mode(attributes.mode & 0o1777))
+        .and_then(|()| futimens(file, &times))
+        .map_err(failed("set the mode and time of", path))
+}
+
+fn check_name(name: &OsStr) -> Result<(), Error> {
+    match name.as_bytes() {
+        b"" | b"." | b".." => Err(damaged("an entry has no name of its own")),
+        bytes if bytes.contains(&b'/') => Err(damaged("an entry's name holds a slash")),
+        _ => Ok(()),
+    }
+}
+
+fn damaged(reason: &str) -> Error {
+    Error::Stream(io::Error::new(io::ErrorKind::InvalidData, reason))
+}
