@@ -93,3 +93,19 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
         })
     }
 }
+
+/// The source of an import is not what its format promises.
+pub(crate) fn damaged(how: impl std::fmt::Display) -> Error {
+    Error::Invalid(format!("it is cut short or corrupt ({how}); download or export it again"))
+}
+
+/// A failed read of an import's source. What the kernel did not raise comes from a decoder.
+pub(crate) fn unreadable(cause: io::Error) -> Error {
+    match cause.kind() {
+        _ if cause.raw_os_error().is_some() => {
+            Error::Io { action: "read", path: "the image's source".into(), cause }
+        }
+        io::ErrorKind::UnexpectedEof => damaged("the data ends early"),
+        _ => damaged(cause),
+    }
+}

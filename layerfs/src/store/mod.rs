@@ -88,6 +88,11 @@ impl Store {
         Transaction::begin(self)
     }
 
+    /// Keeps out other callers of this function, and nobody else.
+    pub(crate) fn lock_images(&self) -> Result<Lock> {
+        Lock::exclusive(&self.dir(Area::Images))
+    }
+
     fn check_format(&self) -> Result<bool> {
         let path = self.root.join(FORMAT_FILE);
         let Some(text) = fs::read_to_string(&path).optional("read", &path)? else {
