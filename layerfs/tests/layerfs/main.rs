@@ -1,0 +1,12 @@
+//! The crate's behaviour, checked against `fsck.erofs` and the running kernel. Needs root.
+
+#![allow(clippy::unwrap_used)]
+
+mod bad_input;
+mod bundles;
+mod disks;
+mod files;
+mod host;
+mod stacking;
+mod store;
+mod support;
