@@ -1,0 +1,114 @@
+//! What must hold for every device.
+
+use vm_memory::{Bytes, GuestAddress};
+
+use super::*;
+use crate::layout::{MIB, PCI_ADDRESS_PORT, PCI_BARS, PCI_DATA_PORTS};
+use crate::virtio::testing::{RAM_SIZE, context, reencode, rings, start_up};
+
+fn board(context: &Context) -> Board {
+    let directory = tempfile::tempdir().unwrap();
+    let listener = UnixListener::bind(directory.path().join("vsock")).unwrap();
+    let disk = tempfile::tempfile().unwrap();
+    disk.set_len(MIB).unwrap();
+    let shape = Shape { memory: RAM_SIZE.into(), vcpus: 1, layer_window: 16 * MIB };
+    Board::new(context, shape, disk, (listener, 1), Console::default()).unwrap()
+}
+
+fn select(board: &mut Board, slot: u32, register: u32) {
+    board.write_port(PCI_ADDRESS_PORT, &(1 << 31 | slot << 11 | register).to_le_bytes()).unwrap();
+}
+
+/// Finds a device and starts it as Linux would, and returns the address of its BAR.
+fn start(board: &mut Board, slot: u32) -> u64 {
+    let mut bar = [0; 4];
+    select(board, slot, 0x10);
+    board.read_port(PCI_DATA_PORTS.start, &mut bar);
+    select(board, slot, 0x04);
+    board.write_port(PCI_DATA_PORTS.start, &[6, 0]).unwrap();
+    let bar = u64::from(u32::from_le_bytes(bar));
+    board.write_memory(bar + 0x14, &[0]);
+    for (offset, data) in start_up(3) {
+        board.write_memory(bar + u64::from(offset), &data);
+    }
+    bar
+}
+
+fn assert_restores_exactly(context: &Context, original: &mut Board) {
+    original.pause().unwrap();
+    let mut copy = board(context);
+    copy.restore(&reencode(&original.save())).unwrap();
+    // A restore gives the vsock device a turn, which the original must be owed as well.
+    original.vsock.schedule();
+    assert_eq!(copy.save(), original.save());
+}
+
+#[test]
+fn every_device_survives_random_descriptors() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let context = context();
+    let (memory, mut board) = (context.ram.guest(), board(&context));
+    for _ in 0..300 {
+        (1..=6).for_each(|slot| _ = start(&mut board, slot));
+        for [descriptors, available, _] in (0..3).map(rings) {
+            for index in 0..128 {
+                // Mostly plausible, and sometimes into the rings themselves or out of RAM.
+                let [address, len] = [(); 2].map(|()| random.u32(..) >> random.u32(6..32));
+                let flags_and_next = random.u32(..8) | random.u32(..140) << 16;
+                let descriptor = [address, u32::from(random.u8(..) == 0), len, flags_and_next];
+                memory.write_obj(descriptor, GuestAddress(descriptors + 16 * index)).unwrap();
+                memory
+                    .write_obj(random.u16(..140), GuestAddress(available + 2 + 2 * index))
+                    .unwrap();
+            }
+        }
+        board.pause().unwrap();
+    }
+    assert!(context.events.take().is_none(), "nothing was blamed on the host");
+    assert_restores_exactly(&context, &mut board);
+}
+
+#[test]
+fn whatever_the_guest_does_to_registers_can_be_restored() {
+    let mut random = fastrand::Rng::with_seed(2);
+    let context = context();
+    for _ in 0..50 {
+        let mut board = board(&context);
+        let bars: Vec<_> = (1..=6).map(|slot| start(&mut board, slot)).collect();
+        board.set_balloon(random.u64(..));
+        for _ in 0..2000 {
+            let mut data = vec![0; random.choice([1, 2, 4, 8]).unwrap()];
+            data.fill_with(|| random.u8(..) >> random.u8(..8));
+            let block = random.choice(&bars).unwrap() + 0x1000 * random.u64(..8);
+            let (address, port) = (block + random.u64(..0x48), 0xcf8 + random.u16(..8));
+            match random.u8(..40) {
+                0 => select(&mut board, random.u32(..8), random.u32(..256)),
+                1 => board.write_port(port, &data).unwrap(),
+                2 => board.read_port(port, &mut data),
+                3 => board.write_port(layout::SERIAL_PORTS.start + port % 8, &data).unwrap(),
+                4..10 => board.read_memory(address, &mut data),
+                _ => board.write_memory(address, &data),
+            }
+        }
+        assert_restores_exactly(&context, &mut board);
+    }
+}
+
+#[test]
+fn a_bar_answers_only_while_it_is_switched_on() {
+    let mut board = board(&context());
+    let mut queue_count = [0; 2];
+    let register = u64::from(PCI_BARS.start) + 0x8000 + 0x12;
+    board.read_memory(register, &mut queue_count);
+    assert_eq!(queue_count, [0xff; 2]);
+    start(&mut board, 1);
+    board.read_memory(register, &mut queue_count);
+    assert_eq!(queue_count, [1, 0]);
+}
+
+#[test]
+fn states_of_different_devices_are_not_interchangeable() {
+    let mut state = board(&context()).save();
+    state.transports.swap(2, 4);
+    assert!(matches!(board(&context()).restore(&state), Err(Error::State(_))));
+}

@@ -1,0 +1,231 @@
+//! The handle by which an embedder drives one machine.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex};
+
+use dsec_snapshot::Mapping;
+
+use crate::board::Board;
+use crate::cpu::{CpuModel, Vcpus};
+use crate::device_thread::{DeviceThread, Poller};
+use crate::error::Purpose;
+use crate::event::Events;
+use crate::layers::Layers;
+use crate::legacy::{self, Console};
+use crate::memory::{Ram, usize_from};
+use crate::sync::lock;
+use crate::virtio::Context;
+use crate::vm::{self, Vm};
+use crate::{
+    Backends, Boot, Error, Event, MachineState, Placement, Shape, Window, boot, layout, seccomp,
+};
+
+/// A virtual machine. It starts paused, and dropping it ends the guest.
+///
+/// As a descriptor, it is readable while [`Machine::next_event`] has something to return.
+pub struct Machine {
+    // The threads come first, so that they are joined before anything else is dropped.
+    vcpus: Vcpus,
+    device_thread: DeviceThread,
+    board: Arc<Mutex<Board>>,
+    vm: Arc<Vm>,
+    shape: Shape,
+    cpu_model: CpuModel,
+    layers: Layers,
+    console: Console,
+    events: Arc<Events>,
+    running: bool,
+}
+
+impl Machine {
+    /// Makes a machine that is about to run a kernel's first instruction.
+    pub fn boot(shape: Shape, backends: Backends, boot: Boot) -> Result<Self, Error> {
+        shape.validate()?;
+        let ram = Mapping::anonymous(usize_from(shape.memory))
+            .map_err(std::io::Error::other)
+            .to("map the guest's memory")?;
+        let machine = Self::assemble(shape, ram, backends, None)?;
+        let entry = boot::load(machine.vm.ram(), shape, boot)?;
+        legacy::write_generation_id(machine.vm.ram())?;
+        machine.vcpus.enter_kernel(entry)?;
+        Ok(machine)
+    }
+
+    /// Makes a machine that is about to continue from `state`, with the bytes of [`Machine::ram`]
+    /// in `ram`. This touches a few pages of `ram`, so whatever serves its faults must be ready.
+    ///
+    /// The guest's clocks continue from the save. It finds its vsock connections closed, and a new
+    /// VM generation id, from which Linux reseeds its random numbers.
+    pub fn restore(state: &MachineState, ram: Mapping, backends: Backends) -> Result<Self, Error> {
+        state.validate(ram.len() as u64)?;
+        let machine = Self::assemble(state.shape, ram, backends, Some(state))?;
+        machine.vcpus.restore(&state.vcpus)?;
+        machine.vm.restore(&state.vm)?;
+        // Interrupts come last: restoring the controllers would have overwritten them.
+        lock(&machine.board).restore(&state.board)?;
+        legacy::write_generation_id(machine.vm.ram())?;
+        legacy::announce_generation_id(&*machine.vm);
+        Ok(machine)
+    }
+
+    /// Builds the hardware, as it is at power-on.
+    fn assemble(
+        shape: Shape,
+        ram: Mapping,
+        backends: Backends,
+        saved: Option<&MachineState>,
+    ) -> Result<Self, Error> {
+        let kvm = vm::adopt_kvm(backends.kvm);
+        let mut cpu_model = CpuModel::of_host(&kvm)?;
+        if let Some(saved) = saved {
+            cpu_model.check_can_run(&saved.cpu_model)?;
+            cpu_model = saved.cpu_model.clone();
+        }
+        layout::check_addressable(shape, cpu_model.address_bits())?;
+
+        let vm = Arc::new(Vm::new(&kvm, shape, Ram::new(ram)?)?);
+        let events = Arc::new(Events::new()?);
+        let console = Console::default();
+        let poller = Poller::new()?;
+        let context = Context {
+            ram: vm.ram().clone(),
+            chipset: vm.clone(),
+            poller: poller.clone(),
+            events: events.clone(),
+        };
+        let vsock = (backends.vsock, backends.vsock_port);
+        let board = Board::new(&context, shape, backends.disk, vsock, console.clone())?;
+        let board = Arc::new(Mutex::new(board));
+        let vcpus = Vcpus::new(&kvm, &vm, &cpu_model, shape.vcpus, &board, &events)?;
+        let device_thread = DeviceThread::spawn(poller, board.clone(), vcpus.stopper())?;
+        let layers = Layers::new(shape, saved.map_or(&[], MachineState::layers));
+        let running = false;
+        Ok(Self {
+            vcpus,
+            device_thread,
+            board,
+            vm,
+            shape,
+            cpu_model,
+            layers,
+            console,
+            events,
+            running,
+        })
+    }
+
+    /// Limits every thread of this process, for good, to the system calls that a made machine and
+    /// a simple control loop need. Call it before the first [`Machine::resume`].
+    ///
+    /// The process can then neither close nor unregister `userfaultfd`, whose registration must
+    /// outlive the memory. `docs/vmm.md` lists what stays allowed.
+    pub fn confine(&self, userfaultfd: Option<BorrowedFd<'_>>) -> Result<(), Error> {
+        // A thread that is still starting makes calls that are about to be forbidden.
+        self.vcpus.wait_until_started();
+        self.device_thread.wait_until_started();
+        Ok(seccomp::confine(userfaultfd)?)
+    }
+
+    /// Lets the guest run.
+    pub fn resume(&mut self) -> Result<(), Error> {
+        if self.vcpus.have_stopped() {
+            return Err(Error::Stopped);
+        }
+        if !self.running {
+            self.layers.check_complete()?;
+            self.running = true;
+            lock(&self.board).resume();
+            self.vcpus.resume();
+        }
+        Ok(())
+    }
+
+    /// Returns once no vCPU runs, all disk requests are complete, and nothing writes to memory.
+    pub fn pause(&mut self) -> Result<(), Error> {
+        if self.running {
+            self.vcpus.pause();
+            lock(&self.board).pause()?;
+            self.running = false;
+        }
+        if self.vcpus.have_stopped() { Err(Error::Stopped) } else { Ok(()) }
+    }
+
+    /// The state of a paused machine. Saving changes nothing, so the machine may go on afterwards.
+    pub fn save(&self) -> Result<MachineState, Error> {
+        self.check_paused()?;
+        self.layers.check_complete()?;
+        Ok(MachineState {
+            version: MachineState::VERSION,
+            shape: self.shape,
+            cpu_model: self.cpu_model.clone(),
+            vcpus: self.vcpus.save()?,
+            vm: self.vm.save()?,
+            board: lock(&self.board).save(),
+            layers: self.layers.attached().to_vec(),
+        })
+    }
+
+    /// The memory of a paused machine: [`Shape::memory`] bytes, without the PCI hole.
+    #[allow(unsafe_code)]
+    pub fn ram(&self) -> Result<&[u8], Error> {
+        self.check_paused()?;
+        // SAFETY: neither vCPUs nor devices touch memory while the machine is paused, and ending
+        // the pause takes `&mut self`, which the returned borrow rules out.
+        Ok(unsafe { self.vm.ram().as_bytes() })
+    }
+
+    /// Shows a file to the guest, read-only: in the pmem window if it fits there, and otherwise on
+    /// the second block device. The file must never change.
+    ///
+    /// A restored machine needs [`MachineState::layers`] attached again before any others.
+    pub fn attach_layer(&mut self, file: File) -> Result<Placement, Error> {
+        let size = file.metadata().to("find the size of a layer")?.len();
+        let placement = self.layers.place(size)?;
+        match placement.window {
+            Window::Pmem => self.vm.layer_window().map(&file, placement.offset, placement.len)?,
+            Window::Block => lock(&self.board).add_block_layer(&file, placement.offset, size)?,
+        }
+        self.layers.record(placement);
+        Ok(placement)
+    }
+
+    /// Asks the guest to do without `bytes` of its memory. It takes them back rather than run out.
+    pub fn set_balloon(&mut self, bytes: u64) {
+        lock(&self.board).set_balloon(bytes.min(self.shape.memory));
+    }
+
+    /// The bytes that the guest says it has given up so far.
+    pub fn balloon(&self) -> u64 {
+        lock(&self.board).balloon().min(self.shape.memory)
+    }
+
+    /// The last 64 KiB that the guest wrote to its serial port since the boot or restore.
+    pub fn console(&self) -> Vec<u8> {
+        self.console.tail()
+    }
+
+    /// The oldest event not yet taken. It never blocks.
+    pub fn next_event(&self) -> Option<Event> {
+        self.events.take()
+    }
+
+    /// The shape of the machine.
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    fn check_paused(&self) -> Result<(), Error> {
+        match (self.vcpus.have_stopped(), self.running) {
+            (true, _) => Err(Error::Stopped),
+            (false, true) => Err(Error::Running),
+            (false, false) => Ok(()),
+        }
+    }
+}
+
+impl AsFd for Machine {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}

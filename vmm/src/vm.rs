@@ -1,0 +1,158 @@
+//! KVM's VM object: memory slots, the interrupt controllers and the clock.
+
+use std::fs::File;
+use std::os::fd::{FromRawFd, IntoRawFd};
+
+use kvm_bindings::{
+    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_MEM_READONLY,
+    kvm_clock_data, kvm_irqchip, kvm_msi, kvm_userspace_memory_region,
+};
+use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VcpuFd, VmFd};
+use serde::{Deserialize, Serialize};
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+use vmm_sys_util::eventfd::EventFd;
+
+use crate::error::{HostError, Purpose};
+use crate::memory::{LayerWindow, Ram};
+use crate::{Shape, layout};
+
+/// What devices need of the machine around them.
+///
+/// Nothing here can fail in a way that a device could mend: an interrupt that the guest addressed
+/// to nobody is lost, and a doorbell that KVM does not watch is rung through an ordinary exit.
+pub trait Chipset: Send + Sync {
+    fn send_msi(&self, address: u64, data: u32);
+    /// Makes an edge on an input of the I/O APIC.
+    fn pulse_irq(&self, line: u32);
+    /// Has KVM signal `doorbell` on writes to `to`, without leaving the kernel.
+    fn move_doorbell(&self, doorbell: &EventFd, from: Option<u64>, to: u64);
+}
+
+pub struct Vm {
+    fd: VmFd,
+    ram: Ram,
+    layer_window: LayerWindow,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct VmState {
+    pic_master: kvm_irqchip,
+    pic_slave: kvm_irqchip,
+    ioapic: kvm_irqchip,
+    clock_nanoseconds: u64,
+}
+
+impl std::fmt::Debug for VmState {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("VmState")
+            .field("clock_nanoseconds", &self.clock_nanoseconds)
+            .finish_non_exhaustive()
+    }
+}
+
+#[allow(unsafe_code)]
+pub fn adopt_kvm(device: File) -> Kvm {
+    // SAFETY: the descriptor's ownership passes on. If it is not KVM's, the first ioctl fails.
+    unsafe { Kvm::from_raw_fd(device.into_raw_fd()) }
+}
+
+impl Vm {
+    pub fn new(kvm: &Kvm, shape: Shape, ram: Ram) -> Result<Self, HostError> {
+        let fd = loop {
+            match kvm.create_vm() {
+                // KVM gives up when any signal arrives while it locks the address space.
+                Err(error) if error.errno() == libc::EINTR => {}
+                result => break result.to("create a KVM machine")?,
+            }
+        };
+        let vm = Self { fd, ram, layer_window: LayerWindow::new(shape.layer_window)? };
+        // Slots come first. Adding one waits for an SRCU grace period, which is immediate now but
+        // takes milliseconds once the interrupt controllers have started one of their own.
+        vm.add_memory_slots(shape)?;
+        vm.fd.set_tss_address(layout::KVM_TSS).to("place KVM's task state segment")?;
+        vm.fd.create_irq_chip().to("create the interrupt controllers")?;
+        Ok(vm)
+    }
+
+    #[allow(unsafe_code)]
+    fn add_memory_slots(&self, shape: Shape) -> Result<(), HostError> {
+        let ram = self.ram.guest().iter().map(|region| kvm_userspace_memory_region {
+            guest_phys_addr: region.start_addr().0,
+            memory_size: region.len(),
+            userspace_addr: region.as_ptr() as u64,
+            ..Default::default()
+        });
+        // Writes to a read-only slot come to us as MMIO exits, where no device answers them.
+        let window = kvm_userspace_memory_region {
+            guest_phys_addr: layout::layer_window(shape).start,
+            memory_size: shape.layer_window,
+            userspace_addr: self.layer_window.host_address(),
+            flags: KVM_MEM_READONLY,
+            ..Default::default()
+        };
+        for (slot, region) in (0..).zip(ram.chain([window])) {
+            let region = kvm_userspace_memory_region { slot, ..region };
+            // SAFETY: `self` owns the mappings, and every vCPU holds on to `self`.
+            unsafe { self.fd.set_user_memory_region(region) }.to("give KVM the guest's memory")?;
+        }
+        Ok(())
+    }
+
+    pub fn ram(&self) -> &Ram {
+        &self.ram
+    }
+
+    pub fn layer_window(&self) -> &LayerWindow {
+        &self.layer_window
+    }
+
+    pub fn create_vcpu(&self, index: u8) -> Result<VcpuFd, HostError> {
+        self.fd.create_vcpu(index.into()).to("create a vCPU")
+    }
+
+    pub fn save(&self) -> Result<VmState, HostError> {
+        let controller = |chip_id| {
+            let mut chip = kvm_irqchip { chip_id, ..Default::default() };
+            self.fd.get_irqchip(&mut chip).to("save an interrupt controller").map(|()| chip)
+        };
+        Ok(VmState {
+            pic_master: controller(KVM_IRQCHIP_PIC_MASTER)?,
+            pic_slave: controller(KVM_IRQCHIP_PIC_SLAVE)?,
+            ioapic: controller(KVM_IRQCHIP_IOAPIC)?,
+            clock_nanoseconds: self.fd.get_clock().to("save the clock")?.clock,
+        })
+    }
+
+    /// Follows the vCPUs' restore, since the I/O APIC delivers what was pending at once.
+    pub fn restore(&self, state: &VmState) -> Result<(), HostError> {
+        for chip in [&state.pic_master, &state.pic_slave, &state.ioapic] {
+            self.fd.set_irqchip(chip).to("restore an interrupt controller")?;
+        }
+        // Without KVM_CLOCK_REALTIME the guest's monotonic time skips the age of the snapshot.
+        let clock = kvm_clock_data { clock: state.clock_nanoseconds, ..Default::default() };
+        self.fd.set_clock(&clock).to("restore the clock")
+    }
+}
+
+impl Chipset for Vm {
+    /// One system call, like a write to an irqfd, but with no descriptors and routing table to set
+    /// up at every restore.
+    #[allow(clippy::cast_possible_truncation)]
+    fn send_msi(&self, address: u64, data: u32) {
+        let (address_hi, address_lo) = ((address >> 32) as u32, address as u32);
+        let _ = self.fd.signal_msi(kvm_msi { address_lo, address_hi, data, ..Default::default() });
+    }
+
+    fn pulse_irq(&self, line: u32) {
+        let _ = self.fd.set_irq_line(line, true);
+        let _ = self.fd.set_irq_line(line, false);
+    }
+
+    fn move_doorbell(&self, doorbell: &EventFd, from: Option<u64>, to: u64) {
+        if let Some(from) = from {
+            let _ = self.fd.unregister_ioevent(doorbell, &IoEventAddress::Mmio(from), NoDatamatch);
+        }
+        // With no data to match, KVM need not even decode the guest's instruction.
+        let _ = self.fd.register_ioevent(doorbell, &IoEventAddress::Mmio(to), NoDatamatch);
+    }
+}
