@@ -1,0 +1,123 @@
+//! DSec, through its command line, with a daemon of its own.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Result;
+use tempfile::TempDir;
+
+use super::Contender;
+use crate::busybox;
+use crate::process::{self, Process};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Container,
+    Microvm,
+}
+
+/// Whether the daemon prepares sandboxes before they are asked for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Spares {
+    Default,
+    None,
+}
+
+pub struct Dsec {
+    executable: PathBuf,
+    kind: Kind,
+    spares: Spares,
+    home: TempDir,
+    images: u32,
+}
+
+impl Dsec {
+    pub fn new(executable: &Path, kind: Kind, spares: Spares) -> Result<Self> {
+        // On a disk, as the default home is. /tmp may be in memory.
+        let home = tempfile::tempdir_in("/var/tmp")?;
+        if spares == Spares::None {
+            fs::write(home.path().join("dsecd.toml"), "spares = 0\n")?;
+        }
+        Ok(Self { executable: executable.to_owned(), kind, spares, home, images: 0 })
+    }
+
+    /// Has the daemon, which must not have started yet, begin with a copy of `store`.
+    pub fn start_from_store(&self, store: &Path) -> Result<()> {
+        process::run(Command::new("cp").arg("-r").arg(store).arg(self.home.path().join("store")))?;
+        Ok(())
+    }
+
+    /// `dsec run` or `dsec create`, for a sandbox of `image`.
+    pub fn sandbox(&self, verb: &str, image: &str) -> Command {
+        let kind = match self.kind {
+            Kind::Container => "container",
+            Kind::Microvm => "microvm",
+        };
+        let memory = format!("{}M", busybox::MEMORY_MIB);
+        self.dsec(&[verb, "--kind", kind, "--image", image, "--memory", &memory])
+    }
+
+    fn dsec(&self, arguments: &[&str]) -> Command {
+        let mut dsec = Command::new(&self.executable);
+        dsec.env("DSEC_HOME", self.home.path()).env_remove("DSEC_HOST").args(arguments);
+        dsec
+    }
+
+    fn newest_image(&self) -> String {
+        format!("busybox-{}", self.images)
+    }
+}
+
+impl Contender for Dsec {
+    fn name(&self) -> &'static str {
+        match self.spares {
+            Spares::Default => "dsec",
+            Spares::None => "dsec, spares = 0",
+        }
+    }
+
+    fn is_ours(&self) -> bool {
+        true
+    }
+
+    /// Each microVM gets an image that the daemon has never run, as most do in training.
+    fn prepare(&mut self) -> Result<()> {
+        if self.images == 0 || self.kind == Kind::Microvm {
+            self.images += 1;
+            let root = busybox::root()?;
+            process::run(
+                self.dsec(&["image", "import"]).arg(root.path()).arg(self.newest_image()),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn time_to_first_output(&mut self) -> Result<Duration> {
+        let mut run = self.sandbox("run", &self.newest_image());
+        process::time_to_first_output(run.arg("--").args(busybox::COMMAND))
+    }
+
+    fn add_idle_sandbox(&mut self) -> Result<()> {
+        let id = process::run(&mut self.sandbox("create", &self.newest_image()))?;
+        let mut exec =
+            Process::spawn(self.dsec(&["exec", id.trim(), "--"]).args(busybox::COMMAND))?;
+        exec.await_output()?;
+        exec.finish()
+    }
+
+    fn stop(&mut self) -> Result<()> {
+        process::run(&mut self.dsec(&["shutdown", "--destroy"])).map(drop)
+    }
+}
+
+impl Drop for Dsec {
+    fn drop(&mut self) {
+        if let Err(error) = self.stop() {
+            // Removing it would reach through whatever is still mounted there.
+            self.home.disable_cleanup(true);
+            eprintln!("{error:#}");
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! What the machine is, and when it is quiet.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+/// A host is quiet when it uses no more than this much of one core.
+const QUIET_LOAD: f64 = 0.2;
+
+static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+
+/// Turns Ctrl-C into an error from [`Settling::wait`], so that daemons and mounts are cleaned up.
+pub fn unwind_on_interrupt() -> Result<()> {
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, Arc::clone(&INTERRUPTED))?;
+    }
+    Ok(())
+}
+
+pub fn describe() -> Result<String> {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
+    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    let machine = format!(
+        "{} x {}, Linux {}",
+        thread::available_parallelism()?,
+        model.map_or("unknown CPU", |(_, model)| model),
+        rustix::system::uname().release().to_string_lossy()
+    );
+    Ok(match env::var_os("DSEC_LAB") {
+        Some(_) => format!("In the lab (emulated {machine}): times count only as ratios."),
+        None => format!("On {machine}."),
+    })
+}
+
+/// How long to let background work end, so that no contender pays for another's.
+#[derive(Clone, Copy)]
+pub struct Settling {
+    pub window: Duration,
+    pub attempts: u32,
+}
+
+impl Settling {
+    /// Waits for one quiet window, and says whether it came.
+    pub fn wait(self) -> Result<bool> {
+        for _ in 0..self.attempts {
+            ensure!(!INTERRUPTED.load(Ordering::Relaxed), "interrupted");
+            let before = busy_time()?;
+            thread::sleep(self.window);
+            if busy_time()?.saturating_sub(before) <= self.window.mul_f64(QUIET_LOAD) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
+
+/// The time that all CPUs together have spent working or waiting for a disk.
+fn busy_time() -> Result<Duration> {
+    let stat = fs::read_to_string("/proc/stat")?;
+    let ticks: Vec<u64> = stat.split_whitespace().skip(1).map_while(|n| n.parse().ok()).collect();
+    let [user, nice, system, _idle, iowait, irq, softirq] =
+        ticks.first_chunk().context("/proc/stat has too few fields")?;
+    let busy = user + nice + system + iowait + irq + softirq;
+    Ok(Duration::from_millis(busy * 1000 / rustix::param::clock_ticks_per_second()))
+}

@@ -1,1 +1,0 @@
-//! DSec's benchmarks, beside their peers.

@@ -1,0 +1,64 @@
+//! DSec's benchmarks, beside their peers. `./dev bench` runs them, and they print Markdown.
+//!
+//! Each contender is driven through its command line, as a user would drive it.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `suites` | Who is compared with whom, and the targets |
+//! | `contenders` | DSec, runc, bubblewrap and QEMU behind one interface |
+//! | `measures` | Time to first output, memory when idle, the guest's page cache |
+//! | `busybox` | The root file system and the command that all contenders get |
+//! | `host` | What the machine is, and when it is quiet |
+//! | `process` | Running programs, with a limit on the wait |
+
+#![forbid(unsafe_code)]
+
+mod busybox;
+mod contenders;
+mod host;
+mod measures;
+mod process;
+mod suites;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::{Parser, ValueEnum, value_parser};
+
+/// Measures dsec beside its peers.
+#[derive(Parser)]
+struct Options {
+    part: Part,
+    /// Timed starts of each contender [default: 100 containers, 10 microVMs]
+    #[arg(long, value_parser = value_parser!(u32).range(1..))]
+    samples: Option<u32>,
+    /// Idle sandboxes to weigh [default: 100 containers, 8 microVMs]
+    #[arg(long, value_parser = value_parser!(u32).range(2..))]
+    idle: Option<u32>,
+    /// The executable to measure [default: the dsec beside this program]
+    #[arg(long)]
+    dsec: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Part {
+    /// Beside runc and bubblewrap
+    Containers,
+    /// Beside QEMU's microvm; needs a working KVM
+    Microvms,
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    ensure!(rustix::process::geteuid().is_root(), "the benchmarks need root; use ./dev bench");
+    host::unwind_on_interrupt()?;
+    let dsec = match options.dsec {
+        Some(path) => path,
+        None => std::env::current_exe()?.with_file_name("dsec"),
+    };
+    let Options { samples, idle, .. } = options;
+    match options.part {
+        Part::Containers => suites::containers(&dsec, samples.unwrap_or(100), idle.unwrap_or(100)),
+        Part::Microvms => suites::microvms(&dsec, samples.unwrap_or(10), idle.unwrap_or(8)),
+    }
+}

@@ -1,0 +1,72 @@
+//! The time from asking for a sandbox to the first byte that its command prints.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::verdict;
+use crate::contenders::Contender;
+use crate::host::Settling;
+
+/// Times each contender. Ours may take at most `target` of the first one's median.
+pub fn compare(
+    contenders: &mut [&mut dyn Contender],
+    samples: u32,
+    target: f64,
+    settling: Settling,
+) -> Result<()> {
+    // This starts the daemons, boots the templates and loads the programs.
+    for contender in &mut *contenders {
+        contender.prepare()?;
+        contender.time_to_first_output()?;
+    }
+
+    let mut times = vec![Vec::new(); contenders.len()];
+    let mut order: Vec<_> = (0..contenders.len()).collect();
+    let mut unsettled = 0;
+    for _ in 0..samples {
+        // So that none always follows the same other.
+        fastrand::shuffle(&mut order);
+        for &index in &order {
+            contenders[index].prepare()?;
+            unsettled += u32::from(!settling.wait()?);
+            times[index].push(contenders[index].time_to_first_output()?);
+        }
+    }
+    times.iter_mut().for_each(|times| times.sort());
+
+    println!("From spawning the program to the first byte of `echo` in a new BusyBox sandbox.");
+    println!("n = {samples} each after one warm-up, interleaved in random order.");
+    println!("Each start waits for a quiet host; {unsettled} gave up waiting.\n");
+    println!("| | p50 ms | p99 ms | p50 / {}'s | Target |", contenders[0].name());
+    println!("|---|--:|--:|--:|---|");
+    let yardstick = percentile_ms(&times[0], 50);
+    for (contender, times) in contenders.iter().zip(&times) {
+        let (p50, p99) = (percentile_ms(times, 50), percentile_ms(times, 99));
+        let ratio = p50 / yardstick;
+        let outcome =
+            contender.is_ours().then(|| format!("{target}: {}", verdict(ratio <= target)));
+        let (name, outcome) = (contender.name(), outcome.unwrap_or_default());
+        println!("| {name} | {p50:.1} | {p99:.1} | {ratio:.3} | {outcome} |");
+    }
+    println!();
+    Ok(())
+}
+
+/// By nearest rank, so below 100 samples p99 is the slowest.
+fn percentile_ms(sorted: &[Duration], percent: usize) -> f64 {
+    sorted[(sorted.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1000.0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_percentile_is_a_sample_that_was_taken() {
+        let times: Vec<_> = (1..=200).map(Duration::from_secs).collect();
+        assert_eq!(percentile_ms(&times, 99), 198_000.0);
+        assert_eq!(percentile_ms(&times[..10], 99), 10_000.0);
+        assert_eq!(percentile_ms(&times[..1], 50), 1000.0);
+    }
+}

@@ -1,0 +1,33 @@
+//! What is measured. Each prints its method and a table.
+
+pub mod first_output;
+pub mod idle_memory;
+pub mod page_cache;
+
+use anyhow::{Context, Result};
+
+const MIB: f64 = (1 << 20) as f64;
+
+fn verdict(is_met: bool) -> &'static str {
+    if is_met { "met" } else { "MISSED" }
+}
+
+/// One field of a `/proc/meminfo`, in MiB.
+fn meminfo_field(meminfo: &str, name: &str) -> Result<f64> {
+    let line = meminfo.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+    let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<f64>().ok());
+    Ok(kib.with_context(|| format!("/proc/meminfo has no {name}"))? / 1024.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_field_is_found_by_its_whole_name() {
+        let meminfo = "SwapCached: 1 kB\nActive(file): 1024 kB\nActive: 2048 kB\nCached:  512 kB\n";
+        assert_eq!(meminfo_field(meminfo, "Active").unwrap(), 2.0);
+        assert_eq!(meminfo_field(meminfo, "Cached").unwrap(), 0.5);
+        assert!(meminfo_field(meminfo, "Swap").is_err());
+    }
+}
