@@ -23,15 +23,12 @@ pub fn compare(
     count: u32,
     settling: Settling,
 ) -> Result<()> {
-    println!(
-        "Host memory for each of {count} idle sandboxes that have run one command: the fall in"
-    );
-    println!(
-        "the whole host's free memory, from before any daemon starts. The last column is over"
-    );
-    println!("the second half of them, and so leaves out what they share.\n");
-    println!("| | MiB each | Of that, file cache | MiB for one more |");
-    println!("|---|--:|--:|--:|");
+    println!("Host memory for each of {count} idle sandboxes that have run one command: the fall");
+    println!("in the whole host's free memory, from before any daemon starts. \"One more\" is");
+    println!("over the second half, and so leaves out what they share. \"Left\" did not come");
+    println!("back once all were gone: caches, or other work on the host, which spoils a row.\n");
+    println!("| | MiB each | Of that, file cache | One more | Left, each |");
+    println!("|---|--:|--:|--:|--:|");
 
     contenders.iter_mut().try_for_each(|contender| contender.stop())?;
     let second_half = count / 2;
@@ -48,7 +45,8 @@ pub fn compare(
         let each = (none.free - all.free) / f64::from(count);
         let cache = (all.file_cache - none.file_cache) / f64::from(count);
         let one_more = (half.free - all.free) / f64::from(second_half);
-        println!("| {} | {each:.2} | {cache:.2} | {one_more:.2} |", contender.name());
+        let left = (none.free - Memory::once_steady(settling)?.free) / f64::from(count);
+        println!("| {} | {each:.2} | {cache:.2} | {one_more:.2} | {left:.2} |", contender.name());
     }
     println!();
     Ok(())
