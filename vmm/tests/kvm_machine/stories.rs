@@ -1,0 +1,140 @@
+//! What is checked.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::os::unix::fs::MetadataExt;
+
+use dsec_vmm::{Placement, Shape, Window};
+
+use crate::bench::{Bench, LAYER_WINDOW};
+use crate::remote::{DISK_SIZE, Remote, eventually, finish};
+use crate::vmm::Order;
+
+const MIB: u64 = 1 << 20;
+const RESEEDS: &str = "dmesg | grep -c 'reseeded due to virtual machine fork'";
+
+pub fn devices_work_before_and_after_restores(bench: &Bench) {
+    let shape = Shape { memory: 160 * MIB, vcpus: 2, layer_window: LAYER_WINDOW };
+    let mut original = Remote::boot(bench, shape);
+    assert_eq!(original.run("cat /dev/pmem0 /dev/vdb | head -c 17m | tr -d '\\0' | wc -c"), "0");
+    use_devices(&mut original, "original");
+    let mut open = original.start("echo ready; cat; touch /hung-up");
+    open.read_exact(&mut [0; 6]).unwrap();
+    let template = original.save(bench, "template");
+
+    original.resume().unwrap();
+    open.write_all(b"still open").unwrap();
+    assert_eq!(finish(open).unwrap(), "still open", "saving disturbs nothing");
+    original.end("poweroff -f", "Stopped(PowerOff)");
+
+    let mut first = Remote::restore(bench, &template, DISK_SIZE);
+    let early = first.start("head -c 8 /dev/vda");
+    first.resume().unwrap();
+    assert_eq!(finish(early).unwrap(), "original", "a connection may precede the resume");
+    eventually("the old stream ends", || first.run("ls /hung-up") == "/hung-up");
+    eventually("the guest reseeds", || first.run(RESEEDS) == "1");
+    let placements = [0, 1].map(|index| first.order::<Placement>(Order::Attach(index)));
+    mount_layers(&first, placements);
+    use_devices(&mut first, "first");
+    let with_layers = first.save(bench, "with-layers");
+    drop(first);
+
+    let mut second = Remote::restore(bench, &with_layers, 2 * DISK_SIZE);
+    assert!(second.resume().unwrap_err().contains("layers are missing"));
+    assert_eq!([0, 1].map(|index| second.order::<Placement>(Order::Attach(index))), placements);
+    second.resume().unwrap();
+    assert_eq!(
+        second.run("echo 3 >/proc/sys/vm/drop_caches; cat /small/name /large/name"),
+        "smalllarge"
+    );
+    eventually("the guest reseeds", || second.run(RESEEDS) == "2");
+    let grown = (2 * DISK_SIZE).to_string();
+    eventually("the disk grows", || second.run("blockdev --getsize64 /dev/vda") == grown);
+    use_devices(&mut second, "second");
+    second.end("reboot -f", "Stopped(Reset)");
+
+    let mut sibling = Remote::restore(bench, &template, DISK_SIZE);
+    sibling.resume().unwrap();
+    assert_eq!(sibling.run("head -c 8 /dev/vda; ls /small"), "original", "clones share nothing");
+    println!("a clone has {} KiB of private memory", sibling.private_memory());
+}
+
+pub fn a_large_machine_boots_and_a_panic_ends_it(bench: &Bench) {
+    let shape = Shape { memory: (3072 + 130) * MIB, vcpus: 1, layer_window: 4096 * MIB };
+    let mut machine = Remote::boot(bench, shape);
+    assert_eq!(machine.run("grep -c '^100000000-1081fffff : System RAM' /proc/iomem"), "1");
+    assert_eq!(machine.run("blockdev --getsize64 /dev/pmem0"), shape.layer_window.to_string());
+    use_disk(&machine, "large");
+    machine.order::<Placement>(Order::Attach(0));
+    let console = machine.end("echo c >/proc/sysrq-trigger", "Stopped(Reset)");
+    assert!(console.contains("Kernel panic"), "{console}");
+}
+
+fn use_devices(machine: &mut Remote, name: &str) {
+    let cores =
+        "cd /sys/devices/system/cpu/cpu1/topology; cat thread_siblings_list package_cpus_list";
+    assert_eq!(machine.run(cores), "1\n0-1");
+    let timers = "taskset 1 sleep 0.01 && taskset 2 sleep 0.01 && echo woke";
+    assert_eq!(machine.run(timers), "woke");
+    assert_eq!(machine.run("head -c 300 /dev/hwrng | wc -c"), "300");
+
+    machine.run(&format!("echo hello from {name} >/dev/ttyS0"));
+    let greeting = format!("hello from {name}");
+    eventually("the console shows it", || {
+        machine.order::<String>(Order::Console).contains(&greeting)
+    });
+
+    use_disk(machine, name);
+    use_vsock(machine);
+    use_balloon(machine);
+}
+
+fn use_disk(machine: &Remote, name: &str) {
+    let allocated = || fs::metadata(machine.disk()).unwrap().blocks() * 512;
+    machine.run("yes | dd of=/dev/vda bs=1M count=4 iflag=fullblock conv=fsync");
+    assert_eq!(machine.run("dd if=/dev/vda bs=1M count=4 iflag=direct 2>&- | tail -c 2"), "y");
+    assert!(allocated() >= 4 * MIB);
+    assert_eq!(machine.run("blkdiscard /dev/vda"), "");
+    assert!(allocated() < MIB);
+    machine.run(&format!("printf {name} | dd of=/dev/vda conv=fsync"));
+    assert!(fs::read(machine.disk()).unwrap().starts_with(name.as_bytes()));
+}
+
+/// Echoes far more than all the buffers on the way can hold.
+fn use_vsock(machine: &Remote) {
+    let mut sent = vec![0; 4 << 20];
+    fastrand::Rng::with_seed(1).fill(&mut sent);
+    let (stream, mut received) = (machine.start("cat"), Vec::new());
+    std::thread::scope(|scope| {
+        scope.spawn(|| (&stream).write_all(&sent).and_then(|()| stream.shutdown(Shutdown::Write)));
+        (&stream).read_to_end(&mut received).unwrap();
+    });
+    assert!(received == sent, "{} bytes came back", received.len());
+}
+
+fn use_balloon(machine: &mut Remote) {
+    for target in [4 * MIB, 0] {
+        machine.order::<()>(Order::SetBalloon(target));
+        eventually("the balloon follows", || machine.order::<u64>(Order::Balloon) == target);
+    }
+    machine.run("dd if=/dev/zero of=/ballast bs=1M count=24");
+    let used = machine.private_memory();
+    machine.run("rm /ballast");
+    eventually("free pages return to the host", || machine.private_memory() + (8 << 10) < used);
+}
+
+fn mount_layers(machine: &Remote, [small, large]: [Placement; 2]) {
+    assert_eq!((small.window, large.window), (Window::Pmem, Window::Block));
+    for (Placement { offset, len, .. }, device, mount) in [
+        (small, "/dev/pmem0", "-o ro,dax=always /dev/pmem0p1 /small"),
+        (large, "/dev/vdb", "-o ro /dev/vdb1 /large"),
+    ] {
+        let add = format!("test-guest --add-partition {device} {offset} {len}");
+        assert_eq!(machine.run(&format!("{add} && mount -t erofs {mount}")), "");
+    }
+    assert_eq!(machine.run("grep -c dax=always /proc/mounts"), "1");
+    let overwrite = format!("dd if=/dev/zero of=/dev/pmem0 bs={} count=1 conv=fsync", small.len);
+    assert!(machine.run(&overwrite).contains("1+0 records out"));
+    assert_eq!(machine.run("cat /small/name /large/name"), "smalllarge");
+}

@@ -1,0 +1,113 @@
+//! An embedder in miniature. Seccomp binds a whole process, so each machine gets its own.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use dsec_snapshot::{Layout, Mapping, Userfault, write_sparse};
+use dsec_vmm::{Backends, Boot, Machine, MachineState, Shape};
+use rustix::event::{PollFd, PollFlags, poll};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// The process runs in a directory of its own, and uses these names in it.
+pub const DISK: &str = "disk";
+pub const VSOCK: &str = "vsock";
+pub const MEMORY: &str = "memory";
+
+#[derive(Serialize, Deserialize)]
+pub enum Origin {
+    Boot { shape: Shape, kernel: PathBuf, initramfs: PathBuf },
+    Restore { state: serde_bytes::ByteBuf, layout: Layout, pool: PathBuf },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    Resume,
+    /// Pauses, writes [`MEMORY`], and answers with the encoded state.
+    Save,
+    /// Attaches one of the layers that were named at the start.
+    Attach(usize),
+    SetBalloon(u64),
+    Balloon,
+    Console,
+    AwaitEvent,
+}
+
+pub fn main() {
+    let (origin, layers): (Origin, Vec<PathBuf>) = receive().unwrap();
+    let layers: Vec<_> = layers.iter().map(|path| File::open(path).unwrap()).collect();
+    let mut layers: Vec<_> = layers.into_iter().map(Some).collect();
+    let memory = File::create(MEMORY).unwrap();
+    let userfault = Userfault::new().unwrap();
+    let (mut machine, made_in) = make(origin, &userfault);
+    let start = Instant::now();
+    machine.confine(Some(userfault.as_fd())).unwrap();
+    answer(&(made_in, start.elapsed()));
+
+    while let Some(order) = receive() {
+        match order {
+            Order::Resume => answer(&machine.resume().map_err(|error| error.to_string())),
+            Order::Save => {
+                machine.pause().unwrap();
+                write_sparse(machine.ram().unwrap(), &memory).unwrap();
+                let state = rmp_serde::to_vec_named(&machine.save().unwrap()).unwrap();
+                answer(&serde_bytes::ByteBuf::from(state));
+            }
+            Order::Attach(index) => {
+                answer(&machine.attach_layer(layers[index].take().unwrap()).unwrap());
+            }
+            Order::SetBalloon(bytes) => {
+                machine.set_balloon(bytes);
+                answer(&());
+            }
+            Order::Balloon => answer(&machine.balloon()),
+            Order::Console => answer(&String::from_utf8_lossy(&machine.console())),
+            Order::AwaitEvent => {
+                poll(&mut [PollFd::new(&machine, PollFlags::IN)], None).unwrap();
+                answer(&format!("{:?}", machine.next_event().unwrap()));
+            }
+        }
+    }
+    drop(machine);
+    // Returning would close the userfaultfd, which is forbidden.
+    std::process::exit(0);
+}
+
+fn make(origin: Origin, userfault: &Userfault) -> (Machine, Duration) {
+    let read_write = |path| File::options().read(true).write(true).open(path);
+    let backends = Backends {
+        kvm: read_write("/dev/kvm").expect("this test needs KVM; run it with ./dev test"),
+        disk: read_write(DISK).unwrap(),
+        vsock: UnixListener::bind(VSOCK).unwrap(),
+        vsock_port: crate::guest::PORT,
+    };
+    match origin {
+        Origin::Boot { shape, kernel, initramfs } => {
+            let [kernel, initramfs] = [kernel, initramfs].map(|path| File::open(path).unwrap());
+            let start = Instant::now();
+            let boot = Boot { kernel, initramfs, cmdline: String::new() };
+            (Machine::boot(shape, backends, boot).unwrap(), start.elapsed())
+        }
+        Origin::Restore { state, layout, pool } => {
+            let state: MachineState = rmp_serde::from_slice(&state).unwrap();
+            let ram = Mapping::restore(&layout, File::open(pool).unwrap(), userfault).unwrap();
+            answer(&(userfault.as_fd().as_raw_fd(), ram.as_ptr() as u64));
+            let _pager_is_ready: () = receive().unwrap();
+            let start = Instant::now();
+            (Machine::restore(&state, ram, backends).unwrap(), start.elapsed())
+        }
+    }
+}
+
+fn receive<T: DeserializeOwned>() -> Option<T> {
+    rmp_serde::from_read(io::stdin()).ok()
+}
+
+fn answer(value: &impl Serialize) {
+    io::stdout().write_all(&rmp_serde::to_vec(value).unwrap()).unwrap();
+    io::stdout().flush().unwrap();
+}
