@@ -18,7 +18,8 @@ use crate::sync::lock;
 use crate::virtio::Context;
 use crate::vm::{self, Vm};
 use crate::{
-    Backends, Boot, Error, Event, MachineState, Placement, Shape, Window, boot, layout, seccomp,
+    Backends, Boot, Error, Event, MachineState, Placement, Shape, Stop, Window, boot, layout,
+    seccomp,
 };
 
 /// A virtual machine. It starts paused, and dropping it ends the guest.
@@ -145,7 +146,9 @@ impl Machine {
     pub fn pause(&mut self) -> Result<(), Error> {
         if self.running {
             self.vcpus.pause();
-            lock(&self.board).pause()?;
+            if let Err(error) = lock(&self.board).pause() {
+                self.vcpus.stopper().stop(Stop::Host(error));
+            }
             self.running = false;
         }
         if self.vcpus.have_stopped() { Err(Error::Stopped) } else { Ok(()) }

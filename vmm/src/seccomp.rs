@@ -35,7 +35,7 @@ const ALLOWED: &[c_long] = &[
     // The language's runtime.
     libc::SYS_brk, libc::SYS_munmap, libc::SYS_getrandom, libc::SYS_clock_gettime,
     libc::SYS_getpid, libc::SYS_gettid, libc::SYS_rt_sigprocmask, libc::SYS_rt_sigreturn,
-    libc::SYS_sigaltstack, libc::SYS_exit, libc::SYS_exit_group,
+    libc::SYS_rt_sigaction, libc::SYS_sigaltstack, libc::SYS_exit, libc::SYS_exit_group,
 ];
 
 /// Calls that fail instead of killing, because the allocator makes them and copes. `mremap` could

@@ -4,8 +4,9 @@ use std::fs::File;
 use std::os::fd::{FromRawFd, IntoRawFd};
 
 use kvm_bindings::{
-    KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_MEM_READONLY,
-    kvm_clock_data, kvm_irqchip, kvm_msi, kvm_userspace_memory_region,
+    KVM_CAP_PMU_CAPABILITY, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE,
+    KVM_MEM_READONLY, KVM_PMU_CAP_DISABLE, kvm_clock_data, kvm_enable_cap, kvm_irqchip, kvm_msi,
+    kvm_userspace_memory_region,
 };
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
@@ -71,7 +72,16 @@ impl Vm {
         vm.add_memory_slots(shape)?;
         vm.fd.set_tss_address(layout::KVM_TSS).to("place KVM's task state segment")?;
         vm.fd.create_irq_chip().to("create the interrupt controllers")?;
+        vm.disable_performance_counters();
         Ok(vm)
+    }
+
+    /// On AMD no CPUID bit can hide the first four, which would give a guest the host's perf
+    /// subsystem. KVM refuses this before Linux 5.18, and where it has no counters to give.
+    fn disable_performance_counters(&self) {
+        let args = [KVM_PMU_CAP_DISABLE.into(), 0, 0, 0];
+        let request = kvm_enable_cap { cap: KVM_CAP_PMU_CAPABILITY, args, ..Default::default() };
+        let _ = self.fd.enable_cap(&request);
     }
 
     #[allow(unsafe_code)]

@@ -11,6 +11,7 @@ use crate::error::{HostError, Purpose};
 use crate::{Error, StateError};
 
 const MISC_ENABLE: u32 = 0x1a0;
+const DEBUG_CONTROL: u32 = 0x1d9;
 const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 const TSC_DEADLINE: u32 = 0x6e0;
 
@@ -68,6 +69,8 @@ pub fn read(vcpu: &VcpuFd, mut indices: &[u32]) -> Result<Vec<Msr>, HostError> {
         found.extend(entries[..done].iter().map(|it| Msr { index: it.index, value: it.data }));
         indices = &indices[entries.len().min(done + 1)..];
     }
+    // It starts as zero, and some KVMs complain in the host's log of every write to it.
+    found.retain(|msr| (msr.index, msr.value) != (DEBUG_CONTROL, 0));
     Ok(found)
 }
 

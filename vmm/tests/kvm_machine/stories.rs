@@ -13,11 +13,20 @@ use crate::vmm::Order;
 
 const MIB: u64 = 1 << 20;
 const RESEEDS: &str = "dmesg | grep -c 'reseeded due to virtual machine fork'";
+/// Writes to the disk and reads it back until `/stop` exists. It prints a line once it is under way.
+const CHURN: &str = "head -c 1m /dev/urandom >/data; (sleep 0.3; echo) & exec >/outcome 2>&1; \
+    until [ -e /stop ]; do \
+        dd if=/data of=/dev/vda bs=16k oflag=direct 2>&- || exec echo write failed; \
+        dd if=/dev/vda bs=16k count=64 iflag=direct 2>&- | cmp - /data || exit; \
+    done; echo intact";
 
 pub fn devices_work_before_and_after_restores(bench: &Bench) {
     let shape = Shape { memory: 160 * MIB, vcpus: 2, layer_window: LAYER_WINDOW };
     let mut original = Remote::boot(bench, shape);
-    assert_eq!(original.run("cat /dev/pmem0 /dev/vdb | head -c 17m | tr -d '\\0' | wc -c"), "0");
+    assert_eq!(
+        original.run("cmp -n 65536 /dev/pmem0 /dev/zero; cmp -n 65536 /dev/vdb /dev/zero"),
+        ""
+    );
     use_devices(&mut original, "original");
     let mut open = original.start("echo ready; cat; touch /hung-up");
     open.read_exact(&mut [0; 6]).unwrap();
@@ -37,6 +46,7 @@ pub fn devices_work_before_and_after_restores(bench: &Bench) {
     let placements = [0, 1].map(|index| first.order::<Placement>(Order::Attach(index)));
     mount_layers(&first, placements);
     use_devices(&mut first, "first");
+    first.start(CHURN).read_exact(&mut [0]).unwrap();
     let with_layers = first.save(bench, "with-layers");
     drop(first);
 
@@ -44,6 +54,9 @@ pub fn devices_work_before_and_after_restores(bench: &Bench) {
     assert!(second.resume().unwrap_err().contains("layers are missing"));
     assert_eq!([0, 1].map(|index| second.order::<Placement>(Order::Attach(index))), placements);
     second.resume().unwrap();
+    let outcome =
+        second.run("touch /stop; until [ -s /outcome ]; do sleep 0.1; done; cat /outcome");
+    assert_eq!(outcome, "intact", "work that a save interrupts goes on");
     assert_eq!(
         second.run("echo 3 >/proc/sys/vm/drop_caches; cat /small/name /large/name"),
         "smalllarge"
