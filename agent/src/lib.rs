@@ -1,1 +1,39 @@
-//! PID 1 of a DSec guest.
+//! PID 1 of a guest: it runs commands and moves files for the host. The same code serves a
+//! container and a microVM, and needs nothing from the image.
+//!
+//! It has one thread, so a forked child may do anything. Whatever touches the workload's files
+//! happens in such a child, where it can block or be killed without harm to the agent.
+//!
+//! - [`api`]: what the host asks.
+//! - `setup`: from a bare kernel or bare namespaces to the sandbox's root.
+//! - `server`: connections and calls.
+//! - `exec`, `transfer`: commands and files, on top of `process` and `streams`.
+//! - [`link`], [`rootfs`], [`context`]: pieces that the host's side uses too.
+//! - `sys`: the system calls that have no safe wrapper.
+
+pub mod api;
+pub mod context;
+mod exec;
+pub mod link;
+mod process;
+pub mod rootfs;
+mod server;
+mod setup;
+mod streams;
+mod sys;
+mod transfer;
+
+use std::process::ExitCode;
+
+/// Runs the agent. It returns only when the guest cannot go on.
+pub fn main() -> ExitCode {
+    let prepared = match std::env::args().next_back().as_deref() {
+        _ if std::process::id() != 1 => Err(std::io::Error::other("it runs only as PID 1")),
+        Some(api::CONTAINER_ARGUMENT) => setup::container::prepare(),
+        _ => setup::machine::prepare(),
+    };
+    if let Err(error) = prepared.and_then(server::run) {
+        eprintln!("dsec agent: {error}");
+    }
+    ExitCode::FAILURE
+}

@@ -1,0 +1,90 @@
+//! What the host asks of an agent, over [`dsec_protocol::mux`].
+//!
+//! A sandbox keeps its agent when the daemon is upgraded, so these messages only ever grow.
+
+use std::time::SystemTime;
+
+use dsec_protocol::{Command, Exit};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+/// The argument that tells the agent that it is in a container.
+pub const CONTAINER_ARGUMENT: &str = "container";
+
+/// The vsock port on which a microVM's agent listens.
+pub const VSOCK_PORT: u32 = 1;
+
+/// The directory of a microVM's initramfs whose kernel modules the agent loads, in name order.
+pub const MODULE_DIRECTORY: &str = "modules";
+
+/// A call to the agent.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[expect(missing_docs, reason = "the fields are those of the daemon's requests")]
+pub enum Request {
+    /// Answered once a guest that has not started is at rest, and fit to be a template.
+    Settle {},
+    /// Enters the sandbox's root. It comes once, before any of the calls below.
+    Start(Start),
+    /// Runs a command, in which the host has filled in the sandbox's defaults.
+    Exec(Command),
+    /// Writes a tree.
+    Upload { actor: Actor, path: ByteBuf, name: ByteBuf },
+    /// Reads a tree.
+    Download { actor: Actor, path: ByteBuf },
+}
+
+/// The answer to a [`Request`] that succeeded.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Response {
+    /// Answers all but [`Request::Exec`].
+    Done {},
+    /// How the command ended.
+    Exit(Exit),
+}
+
+/// As whom, and from where, a process acts.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Actor {
+    /// `USER` or `USER:GROUP`. The default is root.
+    pub user: Option<String>,
+    /// The default is `/`.
+    pub workdir: Option<String>,
+}
+
+/// Turns a blank guest into one sandbox.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Start {
+    /// Its host name.
+    pub hostname: String,
+    /// A directory to make if the image lacks it.
+    pub workdir: Option<String>,
+    /// For a microVM. A container's root arrives as a descriptor instead.
+    pub machine: Option<MachineStart>,
+}
+
+/// What a clone of a template has to learn before user code runs.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MachineStart {
+    /// The time.
+    pub now: SystemTime,
+    /// A fresh seed for the kernel's generator.
+    #[serde(with = "serde_bytes")]
+    pub entropy: [u8; 32],
+    /// The image's layers, bottom first.
+    pub layers: Vec<LayerExtent>,
+    /// The limit on processes and threads.
+    pub processes: u32,
+}
+
+/// Where the VMM has put a layer.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct LayerExtent {
+    /// Whether it is on the persistent-memory device, and not on the second disk.
+    pub pmem: bool,
+    /// Its first byte on that device.
+    pub offset: u64,
+    /// Its length in bytes.
+    pub len: u64,
+}

@@ -1,0 +1,146 @@
+//! One command, from its fork to its verdict.
+
+use std::future::pending;
+use std::io;
+use std::time::Duration;
+
+use dsec_protocol::mux::{Channels, Input, Stream};
+use dsec_protocol::{Command, Control, Error, Exit, Limit, Outcome, Progress, Result, Truncated};
+use rustix::process::WaitStatus;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep};
+
+use crate::api::Actor;
+use crate::process::{Child, ParentEnds, Spawner, program};
+use crate::streams::End;
+
+/// Sent by the caller, these ask for the command's end and not just for its attention.
+const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+
+/// Twice: the first only hands over a line that has no newline.
+const TERMINAL_END_OF_FILE: &[u8] = b"\x04\x04";
+
+pub async fn run(spawner: &Spawner, command: &Command, channels: Channels) -> Result<Exit> {
+    let Channels { input, controls, output } = channels;
+    let started = Instant::now();
+    let oom_kills = spawner.oom_kills();
+    let (ParentEnds { stdin, stdout, stderr }, child) = match spawn(spawner, command) {
+        Ok(spawned) => spawned,
+        Err(error) => {
+            let limit = limit_behind(&error)
+                .ok_or_else(|| Error::platform(format!("cannot start the command: {error}")))?;
+            return Ok(Exit::new(Outcome::Limit { limit }, Truncated::default(), Duration::ZERO));
+        }
+    };
+
+    let has_ended = watch::Sender::new(false);
+    let supervised = async {
+        let ending = tokio::select! {
+            ending = supervise(child, command, controls, &stdout) => ending,
+            never = feed(stdin, input, command) => match never {},
+        };
+        has_ended.send_replace(true);
+        // The verdict is settled now, however long the caller takes to read the output.
+        let outcome = ending.map(|status| match status {
+            Some(status) => outcome(status, || spawner.oom_kills() > oom_kills),
+            None => Outcome::TimedOut,
+        });
+        (outcome, started.elapsed())
+    };
+    let forward = async |end: Option<&End>, stream| {
+        let ended = async { has_ended.subscribe().wait_for(|ended| *ended).await.is_ok() };
+        let Some(end) = end else { return 0 };
+        end.forward(stream, &output, command.output_limit(), ended).await
+    };
+    let ((outcome, duration), stdout_cut, stderr_cut) = tokio::join!(
+        supervised,
+        forward(Some(&stdout), Stream::Stdout),
+        forward(stderr.as_ref(), Stream::Stderr),
+    );
+    stderr.into_iter().chain([stdout]).for_each(End::discard_rest);
+
+    let outcome = outcome.map_err(|error| {
+        Error::platform(format!("lost track of the command: {error}"))
+            .with_progress(Progress::Unknown)
+    })?;
+    Ok(Exit::new(outcome, Truncated { stdout: stdout_cut, stderr: stderr_cut }, duration))
+}
+
+fn spawn<'a>(spawner: &'a Spawner, command: &Command) -> io::Result<(ParentEnds, Child<'a>)> {
+    let (ours, theirs) = match command.terminal {
+        Some(size) => spawner.terminal(size)?,
+        None => spawner.pipes(command.stdin)?,
+    };
+    let actor = Actor { user: command.user.clone(), workdir: command.workdir.clone() };
+    let child = spawner.spawn(&actor, theirs, |account| program::execute(command, account))?;
+    Ok((ours, child))
+}
+
+/// The limit of the sandbox's, if any, that kept a process from starting.
+pub fn limit_behind(error: &io::Error) -> Option<Limit> {
+    match error.kind() {
+        io::ErrorKind::WouldBlock => Some(Limit::Processes),
+        io::ErrorKind::OutOfMemory => Some(Limit::Memory),
+        _ => None,
+    }
+}
+
+async fn feed(stdin: Option<End>, mut input: Input, command: &Command) -> std::convert::Infallible {
+    if let Some(stdin) = stdin {
+        if command.stdin {
+            stdin.feed(&mut input).await;
+        }
+        if command.terminal.is_some() {
+            let _ = stdin.write(TERMINAL_END_OF_FILE).await;
+        }
+    }
+    pending().await
+}
+
+/// Obeys the caller until the command ends. Returns `None` if it timed out.
+async fn supervise(
+    mut child: Child<'_>,
+    command: &Command,
+    mut controls: mpsc::Receiver<Control>,
+    terminal: &End,
+) -> io::Result<Option<WaitStatus>> {
+    let mut timeout = std::pin::pin!(async {
+        match command.timeout_ms {
+            Some(millis) => sleep(Duration::from_millis(millis)).await,
+            None => pending().await,
+        }
+    });
+    let mut asked_to_end = false;
+    let status = loop {
+        tokio::select! {
+            biased;
+            status = child.wait() => break Some(status?),
+            () = &mut timeout => break None,
+            Some(control) = controls.recv() => match control {
+                Control::Signal(libc::SIGKILL) => child.kill_all().await?,
+                Control::Signal(signal) => {
+                    asked_to_end |= ENDING_SIGNALS.contains(&signal);
+                    child.signal(signal);
+                }
+                Control::Resize(size) => terminal.resize(size),
+                _ => {}
+            },
+        }
+    };
+    if asked_to_end || status.is_none() {
+        child.kill_all().await?;
+    }
+    Ok(status)
+}
+
+fn outcome(status: WaitStatus, ran_out_of_memory: impl FnOnce() -> bool) -> Outcome {
+    let byte = |number: i32| u8::try_from(number).unwrap_or(u8::MAX);
+    let (signal, code) = (status.terminating_signal(), status.exit_status());
+    // A shell whose last command was killed passes that on as its exit code.
+    let killed = signal == Some(libc::SIGKILL) || code == Some(128 + libc::SIGKILL);
+    match signal {
+        _ if killed && ran_out_of_memory() => Outcome::Limit { limit: Limit::Memory },
+        Some(signal) => Outcome::Signalled { signal: byte(signal) },
+        None => Outcome::Exited { exit_code: code.map_or(u8::MAX, byte) },
+    }
+}

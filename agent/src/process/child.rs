@@ -1,0 +1,100 @@
+//! What a forked child gives up before it touches anything of the workload's.
+
+use std::fs::File;
+use std::io;
+
+use rustix::fs::{FileType, Gid, Mode, OFlags, Uid, fchown, fstat, openat};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::stdio;
+use rustix::thread::{self, CapabilitySet, CapabilitySets};
+
+use super::{Account, ChildEnds};
+use crate::api::Actor;
+use crate::context::Context;
+use crate::sys;
+
+/// What root may do in a sandbox: Docker's default set, without making device nodes.
+const CAPABILITIES: CapabilitySet = CapabilitySet::AUDIT_WRITE
+    .union(CapabilitySet::CHOWN)
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::NET_RAW)
+    .union(CapabilitySet::SETFCAP)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETPCAP)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SYS_CHROOT);
+
+/// Enough for servers, and few enough for programs that loop over every possible descriptor.
+const OPEN_FILES: u64 = 65_536;
+
+/// Sets, once, what every child inherits. The agent keeps the capabilities that it has, but no
+/// program that is run from here on can gain more than [`CAPABILITIES`].
+pub fn restrict_descendants() -> io::Result<()> {
+    for bit in 0..u64::BITS {
+        let capability = CapabilitySet::from_bits_retain(1 << bit);
+        if !CAPABILITIES.contains(capability) {
+            match thread::remove_capability_from_bounding_set(capability) {
+                // Past the last one that this kernel has.
+                Err(rustix::io::Errno::INVAL) => break,
+                result => result?,
+            }
+        }
+    }
+    rustix::process::umask(Mode::from_raw_mode(0o022));
+    let both = |limit| Rlimit { current: limit, maximum: limit };
+    setrlimit(Resource::Nofile, both(Some(OPEN_FILES)))
+        .or_else(|_| setrlimit(Resource::Nofile, both(getrlimit(Resource::Nofile).maximum)))?;
+    Ok(setrlimit(Resource::Core, Rlimit { current: Some(0), ..getrlimit(Resource::Core) })?)
+}
+
+/// Turns a fork of the agent into a process of the workload.
+pub fn enter_workload(actor: &Actor, ends: &ChildEnds, proc: Option<&File>) -> io::Result<Account> {
+    let [stdin, stdout, stderr] = &ends.streams;
+    stdio::dup2_stderr(stderr)?;
+    stdio::dup2_stdout(stdout)?;
+    stdio::dup2_stdin(stdin)?;
+    rustix::process::setsid()?;
+    if ends.terminal {
+        rustix::process::ioctl_tiocsctty(stdin)?;
+    }
+    if let Some(proc) = proc {
+        let score = openat(proc, "self/oom_score_adj", OFlags::WRONLY, Mode::empty())?;
+        rustix::io::write(score, b"1000")?;
+    }
+    sys::shed_inheritance()?;
+    let sets = CapabilitySets {
+        effective: CAPABILITIES,
+        permitted: CAPABILITIES,
+        inheritable: CapabilitySet::empty(),
+    };
+    thread::set_capabilities(None, sets)?;
+
+    // Only now is it safe to follow the workload's paths.
+    let account = Account::look_up(actor.user.as_deref())?;
+    become_user(&account, ends.terminal)
+        .cannot(format_args!("become user {}:{}", account.uid, account.gid))?;
+    if let Some(path) = &actor.workdir {
+        std::env::set_current_dir(path).cannot(format_args!("enter the directory {path:?}"))?;
+    }
+    Ok(account)
+}
+
+fn become_user(account: &Account, terminal: bool) -> io::Result<()> {
+    let (uid, gid) = (Uid::from_raw(account.uid), Gid::from_raw(account.gid));
+    if !uid.is_root() {
+        // Opening /dev/stdout opens the pipe or terminal anew, with a permission check.
+        for stream in [stdio::stdin(), stdio::stdout(), stdio::stderr()] {
+            if terminal || FileType::from_raw_mode(fstat(stream)?.st_mode) == FileType::Fifo {
+                fchown(stream, Some(uid), None)?;
+            }
+        }
+    }
+    let groups: Vec<_> = account.groups.iter().copied().map(Gid::from_raw).collect();
+    thread::set_thread_groups(&groups)?;
+    thread::set_thread_res_gid(gid, gid, gid)?;
+    Ok(thread::set_thread_res_uid(uid, uid, uid)?)
+}

@@ -1,0 +1,80 @@
+//! The last step of a forked child: becoming the command's program.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::io::{self, Write};
+
+use dsec_protocol::{Command, Program};
+
+use super::Account;
+use crate::sys;
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const CANNOT_RUN: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+/// Executes `command`. If it cannot, says why on standard error and returns a shell's exit code.
+pub fn execute(command: &Command, account: io::Result<Account>) -> u8 {
+    let (code, reason) = match account.and_then(|account| try_execute(command, &account)) {
+        Ok((name, error)) if error.kind() == io::ErrorKind::NotFound => {
+            (NOT_FOUND, format!("{name:?}: command not found"))
+        }
+        Ok((name, error)) => (CANNOT_RUN, format!("cannot run {name:?}: {error}")),
+        Err(error) => (CANNOT_RUN, error.to_string()),
+    };
+    let _ = io::stderr().write_all(format!("dsec: {reason}\n").as_bytes());
+    code
+}
+
+/// Returns the program that could not be run, and why.
+fn try_execute(command: &Command, account: &Account) -> io::Result<(CString, io::Error)> {
+    let host = rustix::system::uname();
+    let hostname = host.nodename().to_string_lossy();
+    let mut env =
+        BTreeMap::from([("PATH", DEFAULT_PATH), ("HOME", &account.home), ("HOSTNAME", &hostname)]);
+    if command.terminal.is_some() {
+        env.insert("TERM", "xterm");
+    }
+    env.extend(command.env.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+    let path = env.get("PATH").copied().unwrap_or(DEFAULT_PATH);
+    let env = strings(env.iter().map(|(name, value)| format!("{name}={value}")))?;
+
+    match &command.program {
+        Program::Argv(argv) => search(path, &strings(argv.iter().map(|it| it.to_vec()))?, &env),
+        Program::Script(script) => {
+            // A script must run even if its PATH leaves the shell out.
+            let path = format!("{path}:{DEFAULT_PATH}");
+            match search(&path, &strings(["bash", "-c", script])?, &env)? {
+                (_, error) if error.kind() == io::ErrorKind::NotFound => {
+                    search(&path, &strings(["sh", "-c", script])?, &env)
+                }
+                failure => Ok(failure),
+            }
+        }
+        _ => Err(io::Error::other("this sandbox's agent is too old for that kind of program")),
+    }
+}
+
+fn strings<S: Into<Vec<u8>>>(items: impl IntoIterator<Item = S>) -> io::Result<Vec<CString>> {
+    Ok(items.into_iter().map(CString::new).collect::<Result<_, _>>()?)
+}
+
+fn search(path: &str, argv: &[CString], env: &[CString]) -> io::Result<(CString, io::Error)> {
+    let name = argv.first().cloned().unwrap_or_default();
+    if name.is_empty() || name.as_bytes().contains(&b'/') {
+        let error = sys::execute(&name, argv, env);
+        return Ok((name, error));
+    }
+    let mut reason = io::ErrorKind::NotFound.into();
+    for directory in path.split(':') {
+        let directory = if directory.is_empty() { "." } else { directory };
+        let candidate = CString::new([directory.as_bytes(), b"/", name.as_bytes()].concat())?;
+        let error = sys::execute(&candidate, argv, env);
+        match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => {}
+            io::ErrorKind::PermissionDenied => reason = error,
+            _ => return Ok((name, error)),
+        }
+    }
+    Ok((name, reason))
+}

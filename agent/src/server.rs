@@ -1,0 +1,97 @@
+//! Connections from the host, and the calls on them.
+
+use std::cell::RefCell;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+
+use dsec_protocol::mux::{Callee, Channels, Incoming};
+use dsec_protocol::{Error, Result};
+use rustix::net::{SocketFlags, accept_with};
+use tokio::io::Interest;
+use tokio::net::UnixStream;
+use tokio::task::{LocalSet, spawn_local};
+
+use crate::api::{Request, Response};
+use crate::process::Spawner;
+use crate::setup::{Blank, Prepared};
+use crate::{exec, sys, transfer};
+
+struct Agent {
+    /// Until the sandbox starts.
+    blank: RefCell<Option<Blank>>,
+    spawner: Rc<Spawner>,
+}
+
+/// Serves for as long as the guest lives. A restarted daemon simply connects again.
+pub fn run(Prepared { listener, facilities, blank }: Prepared) -> io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_io_events_per_tick(32)
+        .build()?;
+    LocalSet::new().block_on(&runtime, async {
+        let agent =
+            Rc::new(Agent { blank: Some(blank).into(), spawner: Spawner::new(facilities)? });
+        rustix::io::ioctl_fionbio(&listener, true)?;
+        let listener = sys::watch(listener, Interest::READABLE)?;
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        loop {
+            let accept = |listener: &OwnedFd| Ok(accept_with(listener, flags)?);
+            let connection = listener.async_io(Interest::READABLE, accept).await?;
+            // A vsock stream reads and writes as a Unix one does.
+            spawn_local(agent.clone().serve(UnixStream::from_std(connection.into())?));
+        }
+    })
+}
+
+impl Agent {
+    async fn serve(self: Rc<Self>, connection: UnixStream) {
+        let (reader, writer) = connection.into_split();
+        let mut callee = Callee::new(reader, writer);
+        while let Ok(Incoming { request, channels, replier }) = callee.accept().await {
+            let agent = self.clone();
+            spawn_local(async move { replier.reply(agent.answer(request, channels).await).await });
+        }
+        // Nobody else knows of a spare container, so it goes with the daemon that made it.
+        if matches!(*self.blank.borrow(), Some(Blank::Container(_))) {
+            std::process::exit(0);
+        }
+    }
+
+    async fn answer(&self, request: Request, channels: Channels) -> Result<Response> {
+        let started = self.blank.borrow().is_none();
+        let spawner = &self.spawner;
+        match request {
+            Request::Settle {} => {
+                self.blank
+                    .borrow()
+                    .as_ref()
+                    .map_or(Ok(()), Blank::settle)
+                    .map_err(Error::platform)?;
+            }
+            Request::Start(start) => {
+                let blank = self.blank.take();
+                let blank =
+                    blank.ok_or_else(|| Error::platform("the guest has already started"))?;
+                blank.start(&start).map_err(|error| match error.kind() {
+                    // The working directory is the user's choice, and a file may be in its way.
+                    io::ErrorKind::AlreadyExists | io::ErrorKind::NotADirectory => {
+                        Error::invalid(error)
+                    }
+                    _ => Error::platform(error),
+                })?;
+            }
+            _ if !started => return Err(Error::platform("the guest has not started")),
+            Request::Exec(command) => {
+                return exec::run(spawner, &command, channels).await.map(Response::Exit);
+            }
+            Request::Upload { actor, path, name } => {
+                transfer::upload(spawner, &actor, &path, &name, channels).await?;
+            }
+            Request::Download { actor, path } => {
+                transfer::download(spawner, &actor, &path, channels).await?;
+            }
+        }
+        Ok(Response::Done {})
+    }
+}

@@ -1,0 +1,50 @@
+//! Set-up in a container. The agent starts as root of new namespaces, with a copy of the host's
+//! mounts and a socket to the daemon as standard input.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
+use rustix::process::{DumpableBehavior, chdir, pivot_root, set_dumpable_behavior};
+
+use super::{Blank, Prepared, stage};
+use crate::context::Context;
+use crate::process::Facilities;
+use crate::{link, rootfs};
+
+pub fn prepare() -> io::Result<Prepared> {
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let (listener, facilities) = link::report(&socket, leave_host(&socket))?;
+    Ok(Prepared { listener, facilities, blank: Blank::Container(socket) })
+}
+
+fn leave_host(socket: &UnixStream) -> io::Result<(OwnedFd, Facilities)> {
+    let ((), descriptors) = link::receive(socket)?;
+    let [listener, cgroup, memory_events] = link::exactly(descriptors)?;
+    // The workload's root has the agent's uid. This is what keeps it out of /proc/1.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    rustix::thread::set_name(c"dsec-agent")?;
+
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    // A nested user namespace would hand back the capabilities that commands lose.
+    stage::build("/proc", &[("user/max_user_namespaces", "0")])?;
+    pivot_root(".", ".")
+        .and_then(|()| unmount(".", UnmountFlags::DETACH))
+        .and_then(|()| chdir("/"))
+        .cannot("let go of the host's files")?;
+
+    let null = File::options().read(true).write(true).open("dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    rustix::stdio::dup2_stderr(&null)?;
+    let facilities = Facilities::open(cgroup, memory_events.into())?.sharing_memory_limit()?;
+    Ok((listener, facilities))
+}
+
+pub fn receive_root(socket: &UnixStream) -> io::Result<()> {
+    let ((), descriptors) = link::receive(socket)?;
+    let [root] = link::exactly(descriptors)?;
+    rootfs::attach(root, stage::ROOT)
+}

@@ -1,0 +1,131 @@
+//! Set-up in a microVM. The agent starts as `/init` of an initramfs, and [`prepare`] runs once for
+//! each template.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use rustix::mount::{MountAttrFlags, MountFlags, mount};
+use rustix::process::chdir;
+use rustix::time::{ClockId, Timespec, clock_settime};
+
+use super::{Blank, Prepared, stage};
+use crate::api::{MODULE_DIRECTORY, MachineStart, VSOCK_PORT};
+use crate::context::Context;
+use crate::process::Facilities;
+use crate::{rootfs, sys};
+
+const STAGE: &str = "/stage";
+const LAYERS: &str = "/layers";
+const DISK: &str = "/dev/vda";
+const PMEM: &str = "/dev/pmem0";
+const OVERFLOW: &str = "/dev/vdb";
+
+/// Drivers probe in the background, and under emulation slowly.
+const DEVICE_PATIENCE: Duration = Duration::from_secs(120);
+
+/// What a clone needs, opened in the template so that no clone pays for it.
+pub struct Devices {
+    pmem: File,
+    overflow: File,
+    random: File,
+    process_limit: File,
+}
+
+pub fn prepare() -> io::Result<Prepared> {
+    for (kind, path) in [("devtmpfs", "/dev"), ("proc", "/proc"), ("cgroup2", "/cgroup")] {
+        fs::create_dir_all(path)?;
+        rootfs::attach(rootfs::detached(kind, &[], MountAttrFlags::empty())?, path)?;
+    }
+    load_modules()?;
+    mount_disk()?;
+    fs::write("/cgroup/cgroup.subtree_control", "+pids").cannot("enable the pids controller")?;
+    fs::create_dir("/cgroup/workload")?;
+    let devices = Devices {
+        pmem: await_device(PMEM)?,
+        overflow: await_device(OVERFLOW)?,
+        random: File::options().write(true).open("/dev/urandom")?,
+        process_limit: File::options().write(true).open("/cgroup/workload/pids.max")?,
+    };
+
+    fs::create_dir(STAGE)?;
+    stage::build(STAGE, &[])?;
+    let facilities =
+        Facilities::open(File::open("/cgroup/workload")?.into(), File::open("/proc/vmstat")?)?;
+    let listener = sys::listen_vsock(VSOCK_PORT).cannot("listen on vsock")?;
+    Ok(Prepared { listener, facilities, blank: Blank::Machine(devices) })
+}
+
+fn load_modules() -> io::Result<()> {
+    let entries = fs::read_dir(MODULE_DIRECTORY)?;
+    let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    paths.sort();
+    for path in paths {
+        match rustix::system::finit_module(File::open(&path)?, c"", 0) {
+            // An optional driver for a CPU feature that this machine lacks.
+            Err(rustix::io::Errno::NODEV) => {}
+            result => result.cannot(format_args!("load {}", path.display()))?,
+        }
+        fs::remove_file(path)?;
+    }
+    Ok(())
+}
+
+fn await_device(path: &str) -> io::Result<File> {
+    let started = Instant::now();
+    loop {
+        match File::open(path) {
+            Err(_) if started.elapsed() < DEVICE_PATIENCE => {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            result => return result.cannot(format_args!("open {path}")),
+        }
+    }
+}
+
+fn mount_disk() -> io::Result<()> {
+    await_device(DISK)?;
+    let source = format!("source={DISK}");
+    let options = [&[source.as_str()][..], &rootfs::DISK_OPTIONS].concat();
+    let disk = rootfs::detached("ext4", &options, MountAttrFlags::empty())?;
+    rootfs::furnish_disk(disk.as_fd(), 0)?;
+    let path = format!("{LAYERS}/{}", rootfs::DISK);
+    fs::create_dir_all(&path)?;
+    rootfs::attach(disk, &path)
+}
+
+/// Writes out what is dirty, which otherwise every clone would.
+pub fn settle() -> io::Result<()> {
+    rustix::fs::sync();
+    Ok(())
+}
+
+impl Devices {
+    /// Makes this clone its own machine, and mounts its root in the stage.
+    pub fn assemble_root(mut self, start: &MachineStart) -> io::Result<()> {
+        let now = start.now.duration_since(UNIX_EPOCH).map_err(io::Error::other)?;
+        let now = Timespec::try_from(now).map_err(io::Error::other)?;
+        clock_settime(ClockId::Realtime, now).cannot("set the clock")?;
+        sys::reseed(&self.random, &start.entropy).cannot("reseed the kernel's generator")?;
+        let limit = start.processes.to_string();
+        self.process_limit.write_all(limit.as_bytes()).cannot("limit processes")?;
+
+        chdir(LAYERS)?;
+        for (index, layer) in (0..).zip(&start.layers) {
+            let number = index + 1;
+            // With DAX, reads go straight to the host's one cached copy.
+            let (device, partition, options) = match layer.pmem {
+                true => (&self.pmem, format!("{PMEM}p{number}"), c"dax=always"),
+                false => (&self.overflow, format!("{OVERFLOW}{number}"), c""),
+            };
+            let target = index.to_string();
+            sys::add_partition(device, number, layer.offset, layer.len)
+                .and_then(|()| fs::create_dir(&target))
+                .and_then(|()| Ok(mount(partition, &target, "erofs", MountFlags::RDONLY, options)?))
+                .cannot(format_args!("mount layer {number}"))?;
+        }
+        rootfs::mount_overlay(start.layers.len(), &format!("{STAGE}/{}", stage::ROOT))?;
+        Ok(chdir(STAGE)?)
+    }
+}

@@ -1,0 +1,112 @@
+//! Bytes between a process and a call.
+
+mod cut;
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use dsec_protocol::WindowSize;
+use dsec_protocol::mux::{Input, MAX_DATA, Outlet, Stream};
+use rustix::buffer::spare_capacity;
+use rustix::termios::{Winsize, tcsetwinsize};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use self::cut::Cut;
+use crate::sys;
+
+/// The most that a pipe or a terminal can hold when its writer exits.
+const MAX_BUFFERED: usize = 1 << 20;
+
+/// The agent's end of a pipe or a terminal.
+pub struct End(AsyncFd<OwnedFd>);
+
+impl End {
+    pub fn new(descriptor: OwnedFd) -> io::Result<Self> {
+        rustix::io::ioctl_fionbio(&descriptor, true)?;
+        sys::watch(descriptor, Interest::READABLE | Interest::WRITABLE).map(Self)
+    }
+
+    /// Does nothing to a pipe.
+    pub fn resize(&self, WindowSize { rows, columns }: WindowSize) {
+        let size = Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
+        let _ = tcsetwinsize(&self.0, size);
+    }
+
+    fn try_read(descriptor: &OwnedFd) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(MAX_DATA);
+        rustix::io::read(descriptor, spare_capacity(&mut bytes))?;
+        Ok(bytes)
+    }
+
+    /// The next bytes, or `None` at the end, which a terminal gives as an error.
+    pub async fn read(&self) -> Option<Vec<u8>> {
+        let bytes = self.0.async_io(Interest::READABLE, Self::try_read).await;
+        bytes.ok().filter(|bytes| !bytes.is_empty())
+    }
+
+    /// What is buffered now. Nothing else runs meanwhile, so a lively writer cannot prolong it much.
+    pub fn read_buffered(&self) -> Vec<u8> {
+        let mut buffered = Vec::new();
+        while buffered.len() < MAX_BUFFERED
+            && let Ok(bytes) = Self::try_read(self.0.get_ref())
+            && !bytes.is_empty()
+        {
+            buffered.extend(bytes);
+        }
+        buffered
+    }
+
+    pub async fn write(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let mut ready = self.0.writable().await?;
+            // A terminal that has hung up stays ready, and still takes nothing.
+            if ready.ready().is_write_closed() {
+                return Err(io::ErrorKind::BrokenPipe.into());
+            }
+            if let Ok(written) = ready.try_io(|end| Ok(rustix::io::write(end, bytes)?)) {
+                bytes = &bytes[written?..];
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes all of `input`. Once the process stops listening, the rest is discarded.
+    pub async fn feed(&self, input: &mut Input) {
+        let mut listening = true;
+        while let Some(bytes) = input.read().await {
+            listening = listening && self.write(&bytes).await.is_ok();
+        }
+    }
+
+    /// Sends up to `limit` bytes of what is written until the command has `ended`, and returns how
+    /// many were left out. A command whose caller is gone runs on.
+    pub async fn forward(
+        &self,
+        stream: Stream,
+        to: &Outlet,
+        limit: u64,
+        ended: impl Future,
+    ) -> u64 {
+        let mut cut = Cut::new(limit);
+        let mut ended = std::pin::pin!(ended);
+        loop {
+            let (bytes, last) = tokio::select! {
+                biased;
+                _ = &mut ended => (self.read_buffered(), true),
+                Some(bytes) = self.read() => (bytes, false),
+            };
+            let _ = to.send(stream, cut.take(&bytes)).await;
+            if last {
+                let (tail, left_out) = cut.finish();
+                let _ = to.send(stream, &tail).await;
+                return left_out;
+            }
+        }
+    }
+
+    /// Keeps reading for a server that the command left behind, which `SIGPIPE` would else kill.
+    pub fn discard_rest(self) {
+        tokio::task::spawn_local(async move { while self.read().await.is_some() {} });
+    }
+}

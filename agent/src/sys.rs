@@ -1,0 +1,151 @@
+//! The system calls that have no safe wrapper.
+#![expect(unsafe_code, reason = "this is the crate's one unsafe module")]
+
+use std::ffi::{CStr, CString};
+use std::fs::File;
+use std::io;
+use std::mem::{size_of, zeroed};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::ptr;
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::process::Pid;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+fn check<T: Copy + PartialOrd + Default>(result: T) -> io::Result<T> {
+    if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Has the runtime watch `descriptor`.
+pub fn watch(descriptor: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: the result owns the descriptor, which so stays open and the same.
+    Ok(unsafe { AsyncFd::register_with_interest(descriptor, interest) }?)
+}
+
+/// Forks into the cgroup `group`, and exits the child with what `child` returns.
+pub fn fork_into(group: BorrowedFd<'_>, child: impl FnOnce() -> u8) -> io::Result<Pid> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    // SAFETY: zero is the default of every field.
+    let mut arguments: libc::clone_args = unsafe { zeroed() };
+    arguments.flags = CLONE_INTO_CGROUP;
+    arguments.exit_signal = libc::SIGCHLD.unsigned_abs().into();
+    arguments.cgroup = group.as_raw_fd().unsigned_abs().into();
+    // SAFETY: this is a plain fork, and the agent has one thread, so the child inherits no held lock.
+    let pid = check(unsafe {
+        libc::syscall(libc::SYS_clone3, &raw const arguments, size_of::<libc::clone_args>())
+    })?;
+    match i32::try_from(pid).ok().and_then(Pid::from_raw) {
+        Some(pid) => Ok(pid),
+        // SAFETY: leaves without running the destructors of what the child shares with the agent.
+        None => unsafe { libc::_exit(child().into()) },
+    }
+}
+
+/// In a forked child: closes all but the standard descriptors, and undoes the agent's signal set-up.
+pub fn shed_inheritance() -> io::Result<()> {
+    // SAFETY: the child never returns to the owners of these descriptors; the set is initialised.
+    unsafe {
+        check(libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0))?;
+        libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        let none: libc::sigset_t = zeroed();
+        check(libc::sigprocmask(libc::SIG_SETMASK, &raw const none, ptr::null_mut())).map(drop)
+    }
+}
+
+/// Replaces the process, or says why it could not.
+pub fn execute(path: &CStr, argv: &[CString], env: &[CString]) -> io::Error {
+    let pointers = |strings: &[CString]| -> Vec<_> {
+        strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect()
+    };
+    // SAFETY: both arrays end in null, and their strings outlive the call.
+    unsafe { libc::execve(path.as_ptr(), pointers(argv).as_ptr(), pointers(env).as_ptr()) };
+    io::Error::last_os_error()
+}
+
+/// Sends any signal, the real-time ones too, to a process group, or to its leader if that has not
+/// yet made the group.
+pub fn signal_group(leader: Pid, signal: i32) {
+    let pid = leader.as_raw_nonzero().get();
+    // SAFETY: takes no pointers.
+    unsafe {
+        if libc::kill(-pid, signal) != 0 {
+            libc::kill(pid, signal);
+        }
+    }
+}
+
+/// A non-blocking descriptor that is readable when a child has ended.
+pub fn child_signals() -> io::Result<OwnedFd> {
+    // SAFETY: the set is initialised, and the new descriptor has no other owner.
+    unsafe {
+        let mut set: libc::sigset_t = zeroed();
+        libc::sigaddset(&raw mut set, libc::SIGCHLD);
+        check(libc::sigprocmask(libc::SIG_BLOCK, &raw const set, ptr::null_mut()))?;
+        let flags = libc::SFD_NONBLOCK | libc::SFD_CLOEXEC;
+        Ok(OwnedFd::from_raw_fd(check(libc::signalfd(-1, &raw const set, flags))?))
+    }
+}
+
+/// Brings the loopback interface up.
+pub fn raise_loopback() -> io::Result<()> {
+    const UP: libc::c_short = 0x1;
+    let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    // SAFETY: zero is valid for every field, and the request is the type that this ioctl reads.
+    unsafe {
+        let mut request: libc::ifreq = zeroed();
+        request.ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
+        request.ifr_ifru.ifru_flags = UP;
+        check(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request)).map(drop)
+    }
+}
+
+/// Listens on a vsock port. Only the host can connect: the guest has no loopback transport.
+pub fn listen_vsock(port: u32) -> io::Result<OwnedFd> {
+    let socket = socket_with(AddressFamily::VSOCK, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    let address = libc::sockaddr_vm {
+        svm_family: AddressFamily::VSOCK.as_raw(),
+        svm_reserved1: 0,
+        svm_port: port,
+        svm_cid: libc::VMADDR_CID_ANY,
+        svm_zero: [0; 4],
+    };
+    let length = size_of_val(&address).try_into().map_err(io::Error::other)?;
+    // SAFETY: the address is valid for that length.
+    check(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), length) })?;
+    rustix::net::listen(&socket, 16)?;
+    Ok(socket)
+}
+
+/// Makes `len` bytes of `disk` from `offset` its partition `number`.
+pub fn add_partition(disk: &File, number: i32, offset: u64, len: u64) -> io::Result<()> {
+    const BLKPG: libc::Ioctl = 0x1269;
+    const ADD_PARTITION: i32 = 1;
+    #[repr(C)]
+    struct Partition {
+        offset: u64,
+        len: u64,
+        number: i32,
+        names: [u8; 128],
+    }
+    #[repr(C)]
+    struct Request<'a> {
+        operation: i32,
+        flags: i32,
+        length: i32,
+        partition: &'a Partition,
+    }
+    let partition = &Partition { offset, len, number, names: [0; 128] };
+    let length = size_of::<Partition>().try_into().map_err(io::Error::other)?;
+    let request = Request { operation: ADD_PARTITION, flags: 0, length, partition };
+    // SAFETY: these are `blkpg_ioctl_arg` and `blkpg_partition`, which the kernel only reads.
+    check(unsafe { libc::ioctl(disk.as_raw_fd(), BLKPG, &raw const request) }).map(drop)
+}
+
+/// Mixes `seed` into the kernel's pool and rekeys its generator now, through `/dev/urandom`.
+pub fn reseed(random: &File, seed: &[u8; 32]) -> io::Result<()> {
+    const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+    rustix::io::write(random, seed)?;
+    // SAFETY: takes no argument.
+    check(unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG) }).map(drop)
+}
