@@ -1,1 +1,43 @@
-//! DSec's containers and microVMs behind one interface.
+//! Containers and microVMs behind one interface. A [`Factory`] makes a [`Guest`] of any kind, and
+//! from then on nothing above this crate needs to know which.
+//!
+//! A guest is made in two steps. *Preparing* does all that does not depend on the image, and is
+//! done ahead where it can be. *Starting* attaches the image.
+//!
+//! - `factory`, `spares`, `guest`: making, keeping ready, and using guests.
+//! - `backend`: what a kind has to supply. `container` and `microvm` supply it.
+//! - `cell`: the directory, `cgroup` and process that every guest has on the host.
+//! - `jail`: starting that process in namespaces of its own.
+//! - [`doctor`]: what this host can run.
+//! - `sys`: the system calls that have no safe wrapper.
+
+mod backend;
+mod cell;
+mod cgroup;
+mod container;
+mod disks;
+pub mod doctor;
+mod error;
+mod factory;
+mod guest;
+mod jail;
+mod microvm;
+mod spares;
+mod sys;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use dsec_agent::api as agent;
+pub use error::{IntoCallError, blocking};
+pub use factory::{Blueprint, Factory, Settings};
+pub use guest::{Guest, Handle};
+pub use jail::{LAUNCHER_NAME, launcher_main};
+pub use sys::keep_descriptors_from_children;
+
+/// The agent, linked statically.
+static AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/dsec-agent"));
+
+/// No lock in this crate guards anything that a panic could leave half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -42,6 +42,12 @@ impl Snapshot {
         })
     }
 
+    /// The names of all snapshots in `store`.
+    pub fn names(store: &Store) -> Result<Vec<String>> {
+        let prefix = pin("");
+        Ok(store.pins()?.iter().filter_map(|pin| Some(pin.strip_prefix(&prefix)?.into())).collect())
+    }
+
     /// Removes the snapshot if it is there. End its clones first: they page in from the store.
     pub fn remove(store: &Store, name: &str) -> Result<()> {
         Ok(store.unpin(&pin(name))?)

@@ -1,0 +1,67 @@
+//! What each kind of guest supplies. Every method may block.
+
+use std::fs::File;
+
+use dsec_agent::api::MachineStart;
+use dsec_layerfs::Digest;
+use dsec_protocol::api::Limits;
+use dsec_protocol::{ByteSize, Error, Result};
+
+use crate::cell::Cell;
+
+/// One kind of guest.
+pub trait Backend: Send + Sync {
+    /// Why it can make no new guests, although it can serve those that are running.
+    fn can_create(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The least memory, and the most CPUs, that such a guest can have.
+    fn bounds(&self) -> (ByteSize, u16);
+
+    /// The memory that such a guest takes from the host once it has started.
+    fn footprint(&self) -> ByteSize;
+
+    /// `limits`, with those that need not be known until the start reset. Requests with equal
+    /// shapes can use each other's spares.
+    fn shape(&self, limits: Limits) -> Limits;
+
+    /// Starts a process in `cell` whose agent waits for an image.
+    fn prepare(&self, cell: &mut Cell, shape: Limits) -> Result<Box<dyn Body>>;
+
+    /// Takes over a guest that an earlier daemon started, given its [`Body::origin`].
+    fn adopt(&self, cell: &Cell, origin: Option<&str>) -> Result<Box<dyn Body>>;
+
+    /// Lets go of layers that were removed from the store.
+    fn forget_layers(&self, _layers: &[Digest]) {}
+
+    /// Frees what no guest uses.
+    fn tidy(&self) {}
+
+    /// The memory that its guests share, which no guest's cgroup counts.
+    fn shared_memory(&self) -> u64 {
+        0
+    }
+
+    /// How many kernels it has booted.
+    fn boots(&self) -> u64 {
+        0
+    }
+}
+
+/// The part of a guest that depends on its kind. It is dropped after the guest's process has ended.
+pub trait Body: Send {
+    /// Applies `limits` and hands over `layers`, bottom first. Returns what the agent must be told.
+    fn start(
+        &mut self,
+        cell: &Cell,
+        layers: Vec<(Digest, File)>,
+        limits: Limits,
+    ) -> Result<Option<MachineStart>>;
+
+    /// What a later daemon needs in order to adopt it.
+    fn origin(&self) -> Option<String>;
+
+    /// Why it ended, if it has ended and knows.
+    fn last_words(&mut self) -> Option<Error>;
+}

@@ -1,0 +1,97 @@
+//! What every guest has on the host: a directory, a cgroup and a process, all found by its id.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use dsec_agent::context::Context;
+use dsec_protocol::SandboxId;
+
+use crate::cgroup::Cgroup;
+use crate::jail::{self, Process, Role};
+
+/// The socket that leads to the agent. It is outside the guest's file system.
+pub const AGENT_SOCKET: &str = "agent.sock";
+
+/// Dropping a cell kills the guest and removes all three, which blocks.
+pub struct Cell {
+    pub id: SandboxId,
+    pub directory: PathBuf,
+    pub cgroup: Cgroup,
+    process: Option<Arc<Process>>,
+}
+
+impl Cell {
+    /// Takes ownership of whatever exists of the cell `id`.
+    pub fn at(id: SandboxId, directories: &Path, cgroups: &Cgroup) -> Self {
+        let (directory, cgroup) = (directories.join(id.as_str()), cgroups.child(id.as_str()));
+        Self { id, directory, cgroup, process: None }
+    }
+
+    /// Makes a cell with a new id.
+    pub fn create(directories: &Path, cgroups: &Cgroup) -> io::Result<Self> {
+        let id = SandboxId::from_bits(u64::from_ne_bytes(crate::sys::random()?));
+        // The directory comes first and goes last: it is how a crashed daemon's cells are found.
+        fs::create_dir(directories.join(id.as_str())).cannot("make the sandbox's directory")?;
+        let cell = Self::at(id, directories, cgroups);
+        cell.cgroup.create()?;
+        Ok(cell)
+    }
+
+    /// Starts the cell's process, which then waits on the returned socket.
+    pub fn launch(&mut self, role: Role) -> io::Result<UnixStream> {
+        let (process, socket) = jail::launch(role, &self.cgroup)?;
+        self.process = Some(Arc::new(process));
+        Ok(socket)
+    }
+
+    /// Finds the process again. Being in the cgroup proves that its id has not been reused.
+    pub fn find_process(&mut self, pid: i32) -> io::Result<()> {
+        let process = Process::open(pid).ok().filter(|_| self.cgroup.holds(pid));
+        let ended = || io::Error::other("it ended while no daemon was running");
+        self.process = Some(Arc::new(process.ok_or_else(ended)?));
+        Ok(())
+    }
+
+    pub fn process(&self) -> io::Result<&Arc<Process>> {
+        self.process.as_ref().ok_or_else(|| io::Error::other("the guest has no process"))
+    }
+
+    pub fn listen(&self, socket: &str) -> io::Result<UnixListener> {
+        self.with_short_path(socket, UnixListener::bind).cannot(format_args!("make {socket}"))
+    }
+
+    pub fn connect(&self, socket: &str) -> io::Result<UnixStream> {
+        self.with_short_path(socket, UnixStream::connect)
+            .cannot(format_args!("connect to {socket}"))
+    }
+
+    /// A socket's address holds only 107 bytes, which the directory's own path may exceed.
+    fn with_short_path<T>(&self, name: &str, with: fn(String) -> io::Result<T>) -> io::Result<T> {
+        let directory = File::open(&self.directory)?;
+        with(format!("/proc/self/fd/{}/{name}", directory.as_raw_fd()))
+    }
+
+    fn remove(&self) -> io::Result<()> {
+        if let Some(process) = &self.process {
+            process.kill();
+            process.reap();
+        }
+        self.cgroup.destroy()?;
+        match fs::remove_dir_all(&self.directory) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            result => result,
+        }
+    }
+}
+
+impl Drop for Cell {
+    fn drop(&mut self) {
+        if let Err(error) = self.remove() {
+            tracing::warn!(id = %self.id, %error, "a guest is left for the next daemon to remove");
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Loop devices that free themselves.
+
+use std::fs::File;
+use std::io;
+use std::sync::Mutex;
+
+use dsec_agent::context::Context;
+
+use crate::{lock, sys};
+
+/// Another program may take a device between its being found free and its being used.
+const TRIES: usize = 100;
+
+/// Keeps this process's own threads out of that race.
+static ATTACHING: Mutex<()> = Mutex::new(());
+
+/// The kernel detaches the device once this, and every mount of it, is gone.
+pub struct LoopDevice {
+    number: u32,
+    _open: File,
+}
+
+impl LoopDevice {
+    /// The device is read-only if `backing` is.
+    pub fn attach(backing: &File) -> io::Result<Self> {
+        let open = |path: &str| {
+            File::options().read(true).write(true).open(path).cannot(format_args!("open {path}"))
+        };
+        let control = open("/dev/loop-control")?;
+        let _attaching = lock(&ATTACHING);
+        for _ in 0..TRIES {
+            let number = sys::free_loop_device(&control).cannot("find a free loop device")?;
+            let device = open(&path(number))?;
+            match sys::configure_loop_device(&device, backing) {
+                Ok(()) => return Ok(Self { number, _open: device }),
+                Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {}
+                Err(error) => return Err(error).cannot("set a loop device up"),
+            }
+        }
+        Err(io::Error::other("other programs keep taking every free loop device"))
+    }
+
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    pub fn path(&self) -> String {
+        path(self.number)
+    }
+}
+
+fn path(number: u32) -> String {
+    format!("/dev/loop{number}")
+}

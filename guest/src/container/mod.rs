@@ -1,0 +1,189 @@
+//! Containers: namespaces, seccomp and cgroups on the host's kernel.
+//!
+//! Each has 65,536 user ids of its own, none of which is anyone on the host, and sees the shared
+//! layers through mounts that map their owners onto those.
+
+mod assembler;
+mod init;
+mod loop_device;
+mod seccomp;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use dsec_agent::api::MachineStart;
+use dsec_agent::context::Context;
+use dsec_agent::{link, rootfs};
+use dsec_layerfs::Digest;
+use dsec_protocol::api::Limits;
+use dsec_protocol::{ByteSize, Error, Result};
+pub use init::init_main;
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use rustix::mount::MountAttrFlags;
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+use self::assembler::Assembler;
+use self::loop_device::LoopDevice;
+use crate::backend::{Backend, Body};
+use crate::cell::{AGENT_SOCKET, Cell};
+use crate::disks::BlankDisks;
+use crate::jail::Role;
+use crate::{AGENT, IntoCallError, doctor};
+
+/// The host's ids that containers use, within the range that systemd sets aside for the purpose.
+const HOST_IDS: std::ops::Range<u32> = 0x4000_0000..0x7000_0000;
+const IDS_EACH: u32 = 1 << 16;
+
+pub struct Containers {
+    agent: File,
+    disks: BlankDisks,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    assembler: Assembler,
+    /// The CPUs that the daemon may use, and how many have been dealt out.
+    cpus: Vec<usize>,
+    dealt: AtomicUsize,
+}
+
+impl Containers {
+    pub fn open() -> Result<Self> {
+        doctor::require(doctor::container_checks())?;
+        let allowed = sched_getaffinity(None).cannot("list the host's CPUs").or_fail()?;
+        let cpus = (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect();
+        let shared = Shared { assembler: Assembler::start().or_fail()?, cpus, dealt: 0.into() };
+        let agent = sealed_agent().cannot("keep the agent in memory").or_fail()?;
+        Ok(Self { agent, disks: BlankDisks::default(), shared: Arc::new(shared) })
+    }
+
+    fn spawn(&self, cell: &mut Cell, disk: &File) -> io::Result<Waiting> {
+        let device = LoopDevice::attach(disk)?;
+        let first_id = first_id(&device)?;
+        let source = format!("source={}", device.path());
+        let options = [&[source.as_str()][..], &rootfs::DISK_OPTIONS].concat();
+        let disk = rootfs::detached("ext4", &options, MountAttrFlags::empty())?;
+        rootfs::furnish_disk(disk.as_fd(), first_id)?;
+
+        let socket = cell.launch(Role::ContainerInit)?;
+        let proc = format!("/proc/{}", cell.process()?.pid());
+        for map in ["uid_map", "gid_map"] {
+            fs::write(format!("{proc}/{map}"), format!("0 {first_id} {IDS_EACH}"))
+                .cannot("give the container its user ids")?;
+        }
+        let user_namespace = File::open(format!("{proc}/ns/user"))?;
+        link::send(&socket, &(), &[self.agent.as_fd()])?;
+        let listener = cell.listen(AGENT_SOCKET)?;
+        let (cgroup, events) = (cell.cgroup.delegate(first_id)?, cell.cgroup.memory_events()?);
+        let sent = link::send(&socket, &(), &[listener.as_fd(), cgroup.as_fd(), events.as_fd()]);
+        // If the process has already failed, its report says more than the broken pipe.
+        link::await_report(&socket).and(sent).cannot("set the container up")?;
+        Ok(Waiting { socket, user_namespace, disk, shared: self.shared.clone() })
+    }
+}
+
+impl Backend for Containers {
+    fn bounds(&self) -> (ByteSize, u16) {
+        (ByteSize::mib(16), self.shared.cpus.len().try_into().unwrap_or(u16::MAX))
+    }
+
+    fn footprint(&self) -> ByteSize {
+        ByteSize::mib(4)
+    }
+
+    fn shape(&self, limits: Limits) -> Limits {
+        let mut shape = Limits::default();
+        shape.disk = limits.disk;
+        shape
+    }
+
+    fn prepare(&self, cell: &mut Cell, shape: Limits) -> Result<Box<dyn Body>> {
+        let disk = self.disks.make(shape.disk, &cell.directory)?;
+        Ok(Box::new(Container(Some(self.spawn(cell, &disk).or_fail()?))))
+    }
+
+    fn adopt(&self, _: &Cell, _: Option<&str>) -> Result<Box<dyn Body>> {
+        Ok(Box::new(Container(None)))
+    }
+
+    fn forget_layers(&self, layers: &[Digest]) {
+        self.shared.assembler.forget(layers.to_vec());
+    }
+}
+
+/// Once a container has started, its own namespaces hold all its mounts and devices.
+struct Container(Option<Waiting>);
+
+struct Waiting {
+    socket: UnixStream,
+    user_namespace: File,
+    disk: OwnedFd,
+    shared: Arc<Shared>,
+}
+
+impl Body for Container {
+    fn start(
+        &mut self,
+        cell: &Cell,
+        layers: Vec<(Digest, File)>,
+        limits: Limits,
+    ) -> Result<Option<MachineStart>> {
+        let started = || Error::platform("the container has already started");
+        let Waiting { socket, user_namespace, disk, shared } = self.0.take().ok_or_else(started)?;
+        let start = || {
+            let root = shared.assembler.assemble(layers, user_namespace, disk);
+            // The agent is one of the group's processes, and not one of the user's.
+            cell.cgroup.limit(limits.memory.0, limits.cpus, limits.processes + 1)?;
+            cell.process()?.pin(&shared.deal_cpus(limits.cpus)).cannot("choose the CPUs")?;
+            link::send(&socket, &(), &[root.wait()?.as_fd()])
+        };
+        start().or_fail().map(|()| None)
+    }
+
+    fn origin(&self) -> Option<String> {
+        None
+    }
+
+    fn last_words(&mut self) -> Option<Error> {
+        None
+    }
+}
+
+impl Shared {
+    /// The quota is what limits a container. The affinity is what `nproc` and thread pools read.
+    fn deal_cpus(&self, count: u16) -> CpuSet {
+        let first = self.dealt.fetch_add(count.into(), Ordering::Relaxed) % self.cpus.len();
+        let mut set = CpuSet::new();
+        self.cpus.iter().cycle().skip(first).take(count.into()).for_each(|cpu| set.set(*cpu));
+        set
+    }
+}
+
+/// A container holds its loop device for as long as it lives, so the device's number is one that no
+/// other container on this host has, whichever daemon started it.
+fn first_id(device: &LoopDevice) -> io::Result<u32> {
+    let first = device.number().checked_mul(IDS_EACH).and_then(|it| it.checked_add(HOST_IDS.start));
+    first.filter(|id| HOST_IDS.contains(id)).ok_or_else(|| {
+        let most = (HOST_IDS.end - HOST_IDS.start) / IDS_EACH;
+        io::Error::other(format!("this host has user ids for {most} containers; remove some"))
+    })
+}
+
+/// One copy that all containers run, and that none can change.
+fn sealed_agent() -> io::Result<File> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    // Newer kernels want to be told that it will be run, and older ones refuse the flag.
+    let memory = memfd_create("dsec-agent", flags | MemfdFlags::EXEC)
+        .or_else(|_| memfd_create("dsec-agent", flags))?;
+    let mut file = File::from(memory);
+    file.write_all(AGENT)?;
+    fcntl_add_seals(
+        &file,
+        SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL,
+    )?;
+    Ok(file)
+}

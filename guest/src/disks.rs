@@ -1,0 +1,45 @@
+//! Blank disks. Each size is formatted once.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use dsec_agent::context::Context;
+use dsec_layerfs::SparseDisk;
+use dsec_protocol::{ByteSize, Result};
+
+use crate::{IntoCallError, lock};
+
+/// Clients choose the sizes, so the cache needs a bound.
+const MAX_SIZES: usize = 32;
+
+#[derive(Default)]
+pub struct BlankDisks(Mutex<HashMap<ByteSize, Arc<SparseDisk>>>);
+
+impl BlankDisks {
+    /// A new blank disk in `directory`.
+    pub fn make(&self, size: ByteSize, directory: &Path) -> Result<File> {
+        let mut blanks = lock(&self.0);
+        let blank = match blanks.get(&size) {
+            Some(blank) => blank.clone(),
+            None => {
+                let blank = Arc::new(SparseDisk::format(size.0, directory).or_fail()?);
+                if blanks.len() >= MAX_SIZES {
+                    blanks.clear();
+                }
+                blanks.insert(size, blank.clone());
+                blank
+            }
+        };
+        drop(blanks);
+        copy(&blank, directory)
+    }
+}
+
+/// A copy of `disk` in `directory`. It has no name, so its blocks are freed with its last user.
+pub fn copy(disk: &SparseDisk, directory: &Path) -> Result<File> {
+    let file = tempfile::tempfile_in(directory).cannot("make the sandbox's disk").or_fail()?;
+    disk.write_to(&file).or_fail()?;
+    Ok(file)
+}

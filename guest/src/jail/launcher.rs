@@ -1,0 +1,48 @@
+//! The launcher's side.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::process::ExitCode;
+
+use dsec_agent::context::Context;
+use dsec_agent::link;
+use rustix::thread::UnshareFlags;
+
+use super::Role;
+use crate::cgroup::Cgroup;
+use crate::{container, microvm, sys};
+
+const NAMESPACES: UnshareFlags = UnshareFlags::NEWNS
+    .union(UnshareFlags::NEWPID)
+    .union(UnshareFlags::NEWNET)
+    .union(UnshareFlags::NEWIPC)
+    .union(UnshareFlags::NEWUTS);
+
+/// The whole of the launcher, and then of the process that it clones.
+pub fn launcher_main() -> ExitCode {
+    if run().is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn run() -> io::Result<()> {
+    sys::stop_ignoring_signals();
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let ((role, cgroup), _): ((Role, Cgroup), _) = link::receive(&socket)?;
+    let namespaces = match role {
+        Role::ContainerInit => NAMESPACES | UnshareFlags::NEWUSER,
+        Role::Vmm => NAMESPACES,
+    };
+    let cloned = cgroup.enter().and_then(|unified| {
+        sys::clone_sibling(namespaces, &unified).cannot("make the sandbox's namespaces")
+    });
+    // The clone says nothing until it is spoken to, so this answer is the first on the socket.
+    if let Some(answer) = cloned.transpose() {
+        return link::send(&socket, &answer.map_err(|error| error.to_string()), &[]);
+    }
+    rustix::process::setsid()?;
+    match role {
+        Role::ContainerInit => container::init_main(&socket),
+        Role::Vmm => microvm::vmm_main(socket),
+    }
+}

@@ -1,0 +1,70 @@
+//! A guest's process, held by a descriptor so that no signal can reach a namesake.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
+use rustix::process::{
+    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
+};
+
+pub struct Process {
+    pid: Pid,
+    descriptor: OwnedFd,
+}
+
+impl Process {
+    pub fn open(pid: i32) -> io::Result<Self> {
+        let pid = Some(pid).filter(|pid| *pid > 0).and_then(Pid::from_raw);
+        let pid = pid.ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(Self { pid, descriptor: pidfd_open(pid, PidfdFlags::empty())? })
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.pid.as_raw_nonzero().get()
+    }
+
+    /// Restricts it, and what it starts from now on, to `cpus`.
+    pub fn pin(&self, cpus: &rustix::thread::CpuSet) -> io::Result<()> {
+        Ok(rustix::thread::sched_setaffinity(Some(self.pid), cpus)?)
+    }
+
+    /// It is PID 1 of a namespace, so all the others there die with it.
+    pub fn kill(&self) {
+        let _ = pidfd_send_signal(&self.descriptor, Signal::KILL);
+    }
+
+    pub fn has_exited(&self) -> bool {
+        self.exits_within(Duration::ZERO)
+    }
+
+    /// How it ended, in words, if it ends within `patience`.
+    pub fn await_exit(&self, patience: Duration) -> Option<String> {
+        if !self.exits_within(patience) {
+            return None;
+        }
+        // Only its parent can know, and that may have been an earlier daemon.
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT | WaitIdOptions::NOHANG;
+        let status = waitid(WaitId::PidFd(self.descriptor.as_fd()), options).ok().flatten();
+        Some(match status.map(|status| (status.terminating_signal(), status.exit_status())) {
+            Some((Some(signal), _)) => format!("was killed by signal {signal}"),
+            Some((_, Some(code))) => format!("exited with code {code}"),
+            _ => "has ended".to_owned(),
+        })
+    }
+
+    /// Waits for it to end, if it is this process's child.
+    pub fn reap(&self) {
+        let _ =
+            retry_on_intr(|| waitid(WaitId::PidFd(self.descriptor.as_fd()), WaitIdOptions::EXITED));
+    }
+
+    fn exits_within(&self, patience: Duration) -> bool {
+        let timeout = Timespec::try_from(patience).ok();
+        retry_on_intr(|| {
+            poll(&mut [PollFd::new(&self.descriptor, PollFlags::IN)], timeout.as_ref())
+        }) == Ok(1)
+    }
+}

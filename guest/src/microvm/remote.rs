@@ -1,0 +1,110 @@
+//! The daemon's end of a VMM process. Once its guest has run, a VMM is not trusted.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use dsec_agent::context::Context;
+use dsec_agent::link;
+use dsec_protocol::{Error, Result};
+use dsec_vmm::{MachineState, Placement};
+
+use super::orders::{Commission, Instruction, Notice, Order};
+use crate::IntoCallError;
+use crate::cell::{AGENT_SOCKET, Cell};
+use crate::jail::{self, Role};
+
+/// Where a later daemon finds the VMM.
+const VMM_SOCKET: &str = "vmm.sock";
+
+/// A VMM's user id is this plus its process id, which no other living process has.
+const FIRST_UID: u32 = 0x7000_0000;
+
+pub struct Vmm(UnixStream);
+
+impl Vmm {
+    pub fn launch(
+        cell: &mut Cell,
+        order: Order<&MachineState>,
+        disk: &File,
+        more: &[BorrowedFd<'_>],
+    ) -> Result<Self> {
+        let launch = || {
+            let (agent, own) = (cell.listen(AGENT_SOCKET)?, cell.listen(VMM_SOCKET)?);
+            let socket = cell.launch(Role::Vmm)?;
+            let uid = FIRST_UID + cell.process()?.pid().unsigned_abs();
+            let descriptors = [&[disk.as_fd(), agent.as_fd(), own.as_fd()], more].concat();
+            link::send(&socket, &Commission { uid, order }, &descriptors).map(|()| Self(socket))
+        };
+        launch().or_fail()
+    }
+
+    pub fn reconnect(cell: &Cell) -> Result<Self> {
+        let socket = cell.connect(VMM_SOCKET).or_fail()?;
+        jail::set_patience(&socket).or_fail()?;
+        Ok(Self(socket))
+    }
+
+    /// The address of its guest's memory, and the userfaultfd that guards it.
+    pub fn await_mapping(&self) -> Result<(u64, OwnedFd)> {
+        let (Notice::Mapped { base }, descriptors) = self.receive()? else {
+            return Err(out_of_turn());
+        };
+        let [userfault] = link::exactly(descriptors).or_fail()?;
+        Ok((base, userfault))
+    }
+
+    pub fn await_ready(&self) -> Result<()> {
+        let (Notice::Ready, _) = self.receive()? else { return Err(out_of_turn()) };
+        Ok(())
+    }
+
+    /// Attaches `layers` and lets the guest run.
+    pub fn run(&self, layers: &[BorrowedFd<'_>]) -> Result<Vec<Placement>> {
+        let Notice::Running(placements) = self.ask(&Instruction::Run, layers)? else {
+            return Err(out_of_turn());
+        };
+        Ok(placements)
+    }
+
+    /// Pauses the guest, and writes its memory to `memory`.
+    pub fn save(&self, memory: &File) -> Result<Box<MachineState>> {
+        let Notice::Saved(state) = self.ask(&Instruction::Save, &[memory.as_fd()])? else {
+            return Err(out_of_turn());
+        };
+        Ok(state)
+    }
+
+    /// Why the VMM gave up, if it has said so. This does not wait.
+    pub fn last_words(&self) -> Option<Error> {
+        self.0.set_nonblocking(true).ok()?;
+        match link::receive(&self.0).ok()? {
+            (Notice::Failed(error), _) => Some(error),
+            _ => None,
+        }
+    }
+
+    /// Ends a VMM whose guest did not come up, and returns its account of that.
+    pub fn give_up(self) -> Error {
+        let _ = self.0.shutdown(std::net::Shutdown::Write);
+        self.receive().err().unwrap_or_else(out_of_turn)
+    }
+
+    fn ask(&self, instruction: &Instruction, descriptors: &[BorrowedFd<'_>]) -> Result<Notice> {
+        // If the VMM has ended, what it said last explains more than the broken pipe.
+        let sent = link::send(&self.0, instruction, descriptors);
+        sent.or_fail().map_err(|error| self.last_words().unwrap_or(error))?;
+        Ok(self.receive()?.0)
+    }
+
+    fn receive(&self) -> Result<(Notice, Vec<OwnedFd>)> {
+        match link::receive(&self.0).cannot("hear from the VMM").or_fail()? {
+            (Notice::Failed(error), _) => Err(error),
+            other => Ok(other),
+        }
+    }
+}
+
+fn out_of_turn() -> Error {
+    Error::platform("the VMM answered out of turn")
+}

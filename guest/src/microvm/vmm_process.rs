@@ -1,0 +1,172 @@
+//! A VMM process: one machine, with no files, no network, a user of its own and a seccomp filter.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+
+use dsec_agent::api::VSOCK_PORT;
+use dsec_agent::context::Context;
+use dsec_agent::link;
+use dsec_protocol::{Error, ErrorCode, Result};
+use dsec_snapshot::{Mapping, Userfault, write_sparse};
+use dsec_vmm::{Backends, Boot, Event, Machine, Stop};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+
+use super::boot_files::COMMAND_LINE;
+use super::orders::{Commission, Instruction, Notice, Order};
+use crate::{IntoCallError, jail};
+
+/// How much of the console goes into an error.
+const CONSOLE_EXCERPT: usize = 1500;
+
+/// Runs until the guest ends.
+pub fn vmm_main(socket: UnixStream) -> io::Result<()> {
+    rustix::thread::set_name(c"dsec-vmm")?;
+    let (error, daemon, _still_open) = match VmmProcess::build(&socket) {
+        Ok(mut process) => {
+            let mut daemon = Some(socket);
+            let Err(error) = process.serve(&mut daemon);
+            (error, daemon, Some(process))
+        }
+        Err(error) => (error, Some(socket), None),
+    };
+    // The daemon looks for this as soon as the agent's connection closes, so it must come first.
+    let _ = daemon.map(|daemon| link::send(&daemon, &Notice::Failed(error), &[]));
+    // Without destructors: the userfaultfd has to outlive the memory that it guards.
+    std::process::exit(1)
+}
+
+struct VmmProcess {
+    machine: Machine,
+    /// For a restored machine: the address of its memory, and this process's copy of the userfaultfd.
+    paging: Option<(u64, Userfault)>,
+    listener: UnixListener,
+    /// Whether it is a sandbox yet. A spare or a template ends with its daemon.
+    adoptable: bool,
+}
+
+impl VmmProcess {
+    fn build(daemon: &UnixStream) -> Result<Self> {
+        let (Commission { uid, order }, mut descriptors): (Commission, _) = link::receive(daemon).or_fail()?;
+        let more = descriptors.split_off(descriptors.len().min(3));
+        let [disk, vsock, listener] = link::exactly(descriptors).or_fail()?;
+        let userfault = Userfault::new().or_fail()?;
+        let kvm = enter_jail(uid).cannot("jail the VMM").or_fail()?;
+        let backends =
+            Backends { kvm, disk: disk.into(), vsock: vsock.into(), vsock_port: VSOCK_PORT };
+
+        let (machine, paging) = match order {
+            Order::Boot(shape) => {
+                let [kernel, initramfs] = link::exactly(more).or_fail()?.map(File::from);
+                let boot = Boot { kernel, initramfs, cmdline: COMMAND_LINE.to_owned() };
+                (Machine::boot(shape, backends, boot), None)
+            }
+            Order::Restore { state, layout } => {
+                let [pool] = link::exactly(more).or_fail()?;
+                let ram = Mapping::restore(&layout, pool.into(), &userfault).or_fail()?;
+                let paging = (ram.as_ptr().addr() as u64, userfault);
+                announce(daemon, &paging).or_fail()?;
+                (Machine::restore(&state, ram, backends), Some(paging))
+            }
+        };
+        let machine = machine.map_err(Error::platform)?;
+        let userfault = paging.as_ref().map(|(_, userfault)| userfault.as_fd());
+        machine.confine(userfault).map_err(Error::platform)?;
+        link::send(daemon, &Notice::Ready, &[]).or_fail()?;
+        Ok(Self { machine, paging, listener: listener.into(), adoptable: false })
+    }
+
+    fn serve(&mut self, daemon: &mut Option<UnixStream>) -> Result<std::convert::Infallible> {
+        loop {
+            let socket = daemon.as_ref().map_or(self.listener.as_fd(), AsFd::as_fd);
+            let mut watched = [self.machine.as_fd(), socket]
+                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            retry_on_intr(|| poll(&mut watched, None)).cannot("wait").or_fail()?;
+            if let Some(event) = self.machine.next_event() {
+                return Err(self.explain(event));
+            }
+            if watched[1].revents().is_empty() {
+                continue;
+            }
+            match daemon.as_ref().map(|socket| (socket, link::receive(socket))) {
+                Some((socket, Ok((instruction, descriptors)))) => {
+                    let notice = self.obey(&instruction, descriptors)?;
+                    link::send(socket, &notice, &[]).or_fail()?;
+                }
+                Some(_) if self.adoptable => *daemon = None,
+                Some(_) => {
+                    return Err(self.with_console(ErrorCode::Platform, "the guest did not come up"));
+                }
+                None => *daemon = self.greet_daemon(),
+            }
+        }
+    }
+
+    fn greet_daemon(&self) -> Option<UnixStream> {
+        let (socket, _) = self.listener.accept().ok()?;
+        announce(&socket, self.paging.as_ref()?).ok()?;
+        Some(socket)
+    }
+
+    fn obey(&mut self, instruction: &Instruction, descriptors: Vec<OwnedFd>) -> Result<Notice> {
+        let machine = &mut self.machine;
+        match instruction {
+            Instruction::Run => {
+                let attach =
+                    |layer: OwnedFd| machine.attach_layer(layer.into()).map_err(Error::platform);
+                let placements = descriptors.into_iter().map(attach).collect::<Result<_>>()?;
+                machine.resume().map_err(Error::platform)?;
+                self.adoptable = self.paging.is_some();
+                Ok(Notice::Running(placements))
+            }
+            Instruction::Save => {
+                let [memory] = link::exactly(descriptors).or_fail()?;
+                machine.pause().map_err(Error::platform)?;
+                write_sparse(machine.ram().map_err(Error::platform)?, &memory.into()).or_fail()?;
+                Ok(Notice::Saved(Box::new(machine.save().map_err(Error::platform)?)))
+            }
+        }
+    }
+
+    fn explain(&self, event: Event) -> Error {
+        match event {
+            // The guest has seen an I/O error, and nothing that it reports from here can be trusted.
+            Event::DiskError { error, .. } => Error::platform(format!(
+                "the host failed its disk: {error}; check the disk that holds DSEC_HOME"
+            )),
+            Event::Stopped(stop @ Stop::Host(_)) => Error::platform(stop),
+            Event::Stopped(stop) => {
+                // Commands may not stop the machine, except by leaving the kernel no memory at all.
+                let console = String::from_utf8_lossy(&self.machine.console()).into_owned();
+                let starved = self.adoptable && console.contains("System is deadlocked on memory");
+                self.with_console(
+                    if starved { ErrorCode::SandboxBroken } else { ErrorCode::Platform },
+                    stop,
+                )
+            }
+        }
+    }
+
+    fn with_console(&self, code: ErrorCode, what: impl std::fmt::Display) -> Error {
+        let console = self.machine.console();
+        let excerpt =
+            String::from_utf8_lossy(&console[console.len().saturating_sub(CONSOLE_EXCERPT)..]);
+        Error::new(code, format!("{what}; its console ends with {excerpt:?}"))
+    }
+}
+
+fn announce(daemon: &UnixStream, (base, userfault): &(u64, Userfault)) -> io::Result<()> {
+    link::send(daemon, &Notice::Mapped { base: *base }, &[userfault.as_fd()])
+}
+
+/// Opens `/dev/kvm`, and gives up the right to open anything else.
+fn enter_jail(uid: u32) -> io::Result<File> {
+    let kvm = File::options().read(true).write(true).open("/dev/kvm")?;
+    // The daemon's socket was duplicated from here, and must close when its duplicate does.
+    rustix::stdio::dup2_stdin(io::stderr())?;
+    jail::leave_host_files(|| Ok(()))?;
+    jail::become_user(uid)?;
+    Ok(kvm)
+}
