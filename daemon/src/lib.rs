@@ -1,1 +1,32 @@
-//! The DSec daemon.
+//! `dsecd`: it takes calls on a socket, and keeps the sandboxes of one state directory.
+//!
+//! The daemon is disposable. Sandboxes outlive it, and the next one adopts them from their records.
+//!
+//! - [`Home`], [`Config`]: the state directory, and the settings in it.
+//! - [`Daemon`]: start, serve, stop.
+//! - `calls`: from a request to the module that answers it.
+//! - `sandboxes`: their life cycle and their records.
+//! - `admission`: the line in front of create, under the scheduler's policy.
+//! - `relay`: commands and files, between a client and an agent.
+//! - `images`: the store's images as calls.
+#![forbid(unsafe_code)]
+
+mod admission;
+mod calls;
+mod config;
+mod daemon;
+mod home;
+mod images;
+mod relay;
+mod sandboxes;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use config::Config;
+pub use daemon::Daemon;
+pub use home::{Home, HomeLock};
+
+/// No lock in this crate guards anything that a panic could leave half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -197,6 +197,13 @@ impl<R: Serialize> Replier<R> {
         }
     }
 
+    /// Ends the call, and waits until the answer has left this process, which may then exit.
+    pub async fn reply_and_flush(self, result: Result<R>) {
+        let outbox = self.outbox.clone();
+        self.reply(result).await;
+        outbox.flush().await;
+    }
+
     /// Waits until the caller has abandoned the call or disconnected.
     pub async fn abandoned(&mut self) {
         self.wanted.closed().await;

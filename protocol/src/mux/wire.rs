@@ -4,7 +4,7 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use crate::{Control, Error, frame};
 
@@ -67,26 +67,39 @@ pub(super) async fn read_hello(stream: &mut (impl AsyncRead + Unpin)) -> io::Res
 
 /// The queue of encoded frames for one connection. The writing half closes with its last clone.
 #[derive(Clone)]
-pub(super) struct Outbox(mpsc::Sender<Vec<u8>>);
+pub(super) struct Outbox(mpsc::Sender<Item>);
+
+enum Item {
+    Frame(Vec<u8>),
+    /// Dropped once all before it is written.
+    Marker(oneshot::Sender<()>),
+}
 
 impl Outbox {
     /// Sends the hello without waiting for the peer's, which saves every connection a round trip.
     pub fn spawn(mut stream: impl AsyncWrite + Unpin + Send + 'static) -> Self {
-        let (sender, mut frames) = mpsc::channel::<Vec<u8>>(OUTBOX_FRAMES);
+        let (sender, mut queue) = mpsc::channel(OUTBOX_FRAMES);
         tokio::spawn(async move {
-            let mut next = frame::encode(&Hello { oldest: VERSION, newest: VERSION }).ok();
-            while let Some(mut batch) = next {
-                while batch.len() < BATCH_BYTES
-                    && let Ok(frame) = frames.try_recv()
-                {
-                    batch.extend(frame);
+            let hello = frame::encode(&Hello { oldest: VERSION, newest: VERSION });
+            let mut next = hello.ok().map(Item::Frame);
+            while next.is_some() {
+                let (mut batch, mut markers) = (Vec::new(), Vec::new());
+                while let Some(item) = next.take() {
+                    match item {
+                        Item::Frame(frame) if batch.is_empty() => batch = frame,
+                        Item::Frame(frame) => batch.extend(frame),
+                        Item::Marker(marker) => markers.push(marker),
+                    }
+                    if batch.len() < BATCH_BYTES {
+                        next = queue.try_recv().ok();
+                    }
                 }
                 // The reading half reports a broken connection.
                 if stream.write_all(&batch).await.is_err() {
                     return;
                 }
-                drop(batch);
-                next = frames.recv().await;
+                drop((batch, markers));
+                next = queue.recv().await;
             }
         });
         Self(sender)
@@ -94,17 +107,26 @@ impl Outbox {
 
     /// Queues `frame`. If this is cancelled, nothing was queued.
     pub async fn send<M: Serialize>(&self, frame: &Frame<M>) -> io::Result<()> {
-        self.0.send(frame::encode(frame)?).await.map_err(|_| io::ErrorKind::BrokenPipe.into())
+        let item = Item::Frame(frame::encode(frame)?);
+        self.0.send(item).await.map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 
     /// Queues `frame` from a destructor.
     pub fn send_soon(&self, frame: &Frame) {
-        let Ok(encoded) = frame::encode(frame) else { return };
-        if let Err(mpsc::error::TrySendError::Full(encoded)) = self.0.try_send(encoded)
+        let Ok(item) = frame::encode(frame).map(Item::Frame) else { return };
+        if let Err(mpsc::error::TrySendError::Full(item)) = self.0.try_send(item)
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             let sender = self.0.clone();
-            runtime.spawn(async move { sender.send(encoded).await });
+            runtime.spawn(async move { sender.send(item).await.is_ok() });
+        }
+    }
+
+    /// Waits until all that is queued has been written, or cannot be.
+    pub async fn flush(&self) {
+        let (marker, passed) = oneshot::channel();
+        if self.0.send(Item::Marker(marker)).await.is_ok() {
+            let _ = passed.await;
         }
     }
 }

@@ -1,0 +1,66 @@
+//! `dsec daemon` and `dsec shutdown`.
+
+use std::fs::File;
+
+use dsec_daemon::{Config, Daemon, Home};
+use dsec_guest::{IntoCallError, doctor};
+use dsec_protocol::{Error, Result};
+
+use crate::arguments::DaemonOptions;
+use crate::connect::{StartReport, connect, connect_if_running};
+use crate::output;
+
+pub fn run(options: &DaemonOptions) -> Result<u8> {
+    if options.detached {
+        let _ = rustix::process::setsid();
+    }
+    // A log that cannot be written, as on a full disk, must not stop the daemon.
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
+    log.with_target(false).init();
+    let runtime = tokio::runtime::Runtime::new().or_fail()?;
+    let result = runtime.block_on(async {
+        let started = start(options).await;
+        if options.detached {
+            let report: StartReport = started.as_ref().err().cloned();
+            let _ = output::json(&report);
+            // Closing the pipe lets the command that started the daemon go on.
+            let _ = File::create("/dev/null").map(rustix::stdio::dup2_stdout);
+        }
+        match started? {
+            Some(daemon) => daemon.serve().await,
+            None if options.detached => Ok(()),
+            None => Err(Error::invalid(format!(
+                "a daemon already serves {}; stop it with `dsec shutdown`, or set another DSEC_HOME",
+                Home::from_env()?.path().display()
+            ))),
+        }
+    });
+    runtime.shutdown_background();
+    result.map(|()| 0)
+}
+
+/// `None` if another daemon has the home.
+async fn start(options: &DaemonOptions) -> Result<Option<Daemon>> {
+    doctor::require(doctor::common_checks())?;
+    let home = Home::from_env()?;
+    let Some(lock) = home.lock()? else { return Ok(None) };
+    let mut config = Config::load(&home)?;
+    config.memory_budget = options.memory_budget.or(config.memory_budget);
+    config.default_kind = options.default_kind.or(config.default_kind);
+    // Staying would keep the caller's file system busy.
+    std::env::set_current_dir("/").or_fail()?;
+    dsec_guest::keep_descriptors_from_children().or_fail()?;
+    Daemon::start(lock, config).await.map(Some)
+}
+
+pub async fn shutdown(destroy: bool) -> Result<u8> {
+    match connect_if_running().await? {
+        Some(client) => client.shutdown(destroy).await?,
+        // Sandboxes may have outlived their daemon, and it takes one to end them.
+        None if destroy && Home::from_env()?.path().exists() => {
+            connect().await?.shutdown(true).await?
+        }
+        None => output::note("no daemon is running"),
+    }
+    Ok(0)
+}

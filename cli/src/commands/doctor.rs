@@ -1,0 +1,60 @@
+//! `dsec doctor`. It needs no daemon, so it works where none can start.
+
+use dsec_daemon::{Config, Home};
+use dsec_guest::doctor::{self, Check};
+use dsec_protocol::Result;
+use dsec_protocol::api::Kind;
+use serde_json::json;
+
+use crate::arguments::Format;
+use crate::output;
+
+/// Exits with 1 if the host can run no kind at all.
+pub fn run(format: Format) -> Result<u8> {
+    let home = Home::from_env()?;
+    let config = Config::load(&home);
+    let mut common = doctor::common_checks();
+    common.push(Check {
+        name: "settings",
+        result: config
+            .as_ref()
+            .map(|_| home.path().display().to_string())
+            .map_err(ToString::to_string),
+    });
+    let kernel = config.ok().and_then(|config| config.kernel);
+    let containers = doctor::container_checks();
+    let microvms: Vec<_> = doctor::microvm_checks()
+        .into_iter()
+        .chain([doctor::guest_kernel(kernel.as_deref())])
+        .collect();
+
+    let passes = |checks: &[Check]| common.iter().chain(checks).all(|check| check.result.is_ok());
+    let kinds = [(Kind::Container, passes(&containers)), (Kind::MicroVm, passes(&microvms))];
+    let groups = [("all", &common), ("container", &containers), ("microvm", &microvms)];
+    let checks = groups.into_iter().flat_map(|(kind, checks)| {
+        checks.iter().map(move |Check { name, result }| {
+            let (Ok(detail) | Err(detail)) = result;
+            (kind, *name, result.is_ok(), detail)
+        })
+    });
+
+    if format.json {
+        let checks: Vec<_> =
+            checks.map(|(kind, name, ok, detail)| json!({ "for": kind, "name": name, "ok": ok, "detail": detail })).collect();
+        output::json(
+            &json!({ "kinds": std::collections::BTreeMap::from(kinds), "checks": checks }),
+        )?;
+    } else {
+        output::table(checks.map(|(kind, name, ok, detail)| {
+            [if ok { "ok" } else { "NO" }, kind, name, detail].map(String::from)
+        }))?;
+        output::line("")?;
+        for (kind, ready) in kinds {
+            output::line(format!(
+                "This host {} run a {kind}.",
+                if ready { "can" } else { "cannot" }
+            ))?;
+        }
+    }
+    Ok(u8::from(kinds.iter().all(|(_, ready)| !ready)))
+}

@@ -1,0 +1,121 @@
+//! `dsec create`, `ls`, `inspect` and `rm`.
+
+use dsec_protocol::api::{Kind, Sandbox, State};
+use dsec_protocol::{Client, Result, SandboxId};
+use tokio::task::JoinSet;
+
+use super::report_each;
+use crate::arguments::{Format, SandboxOptions};
+use crate::connect::connect;
+use crate::output;
+
+pub async fn create(options: SandboxOptions) -> Result<u8> {
+    let ids = create_all(&connect().await?, options, false).await?;
+    ids.iter().try_for_each(output::line).map(|()| 0)
+}
+
+/// Creates all the sandboxes that `options` asks for, or none.
+pub async fn create_all(
+    client: &Client,
+    options: SandboxOptions,
+    ephemeral: bool,
+) -> Result<Vec<SandboxId>> {
+    let count = options.count;
+    let mut spec = options.into_spec();
+    spec.ephemeral = ephemeral;
+    if spec.kind.is_none() {
+        spec.kind = Some(choose_kind(client).await?);
+    }
+    let mut creates = JoinSet::new();
+    for _ in 0..count {
+        let (client, spec) = (client.clone(), spec.clone());
+        creates.spawn(async move { client.create(spec).await.map(|sandbox| sandbox.id) });
+    }
+    let results = creates.join_all().await;
+    if results.iter().any(Result::is_err) {
+        for id in results.iter().flatten() {
+            let _ = client.remove(id).await;
+        }
+    }
+    results.into_iter().collect()
+}
+
+async fn choose_kind(client: &Client) -> Result<Kind> {
+    let host = client.host().await?;
+    Ok(match host.default_kind {
+        Some(kind) => kind,
+        None if host.unavailable.contains_key(&Kind::MicroVm) => {
+            output::note(
+                "using a container, because this host cannot run a microVM; `dsec doctor` says why",
+            );
+            Kind::Container
+        }
+        None => Kind::MicroVm,
+    })
+}
+
+pub async fn list(quiet: bool, format: Format) -> Result<u8> {
+    let sandboxes = connect().await?.list().await?;
+    let row = |sandbox: Sandbox| {
+        [
+            sandbox.id.to_string(),
+            sandbox.kind.to_string(),
+            state_name(sandbox.state).to_owned(),
+            sandbox.image,
+            sandbox.limits.memory.to_string(),
+            sandbox.limits.cpus.to_string(),
+            output::age(sandbox.created_ms),
+            sandbox.job.unwrap_or_default(),
+        ]
+    };
+    let header = ["ID", "KIND", "STATE", "IMAGE", "MEMORY", "CPUS", "AGE", "JOB"].map(String::from);
+    if format.json {
+        output::json(&sandboxes)?;
+    } else if quiet {
+        sandboxes.iter().try_for_each(|sandbox| output::line(&sandbox.id))?;
+    } else {
+        output::table([header].into_iter().chain(sandboxes.into_iter().map(row)))?;
+    }
+    Ok(0)
+}
+
+pub async fn inspect(id: SandboxId, format: Format) -> Result<u8> {
+    let sandbox = connect().await?.inspect(&id).await?;
+    if format.json {
+        return output::json(&sandbox).map(|()| 0);
+    }
+    let fields = [
+        ("id", Some(sandbox.id.to_string())),
+        ("kind", Some(sandbox.kind.to_string())),
+        ("state", Some(state_name(sandbox.state).to_owned())),
+        ("failure", sandbox.failure.map(|error| error.message)),
+        ("image", Some(format!("{} ({:.12})", sandbox.image, sandbox.image_digest))),
+        ("job", sandbox.job),
+        ("age", Some(output::age(sandbox.created_ms))),
+        ("memory", Some(sandbox.limits.memory.to_string())),
+        ("memory used", sandbox.memory_used.map(|size| size.to_string())),
+        ("cpus", Some(sandbox.limits.cpus.to_string())),
+        ("disk", Some(sandbox.limits.disk.to_string())),
+        ("processes", Some(sandbox.limits.processes.to_string())),
+        ("host pid", (sandbox.state == State::Running).then(|| sandbox.pid.to_string())),
+    ];
+    output::table(fields.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?])))?;
+    Ok(0)
+}
+
+pub async fn remove(ids: Vec<SandboxId>) -> Result<u8> {
+    let client = connect().await?;
+    let mut results = Vec::new();
+    for id in &ids {
+        results.push(client.remove(id).await);
+    }
+    Ok(report_each(results))
+}
+
+fn state_name(state: State) -> &'static str {
+    match state {
+        State::Running => "running",
+        State::Failed => "failed",
+        _ => "unknown",
+    }
+}

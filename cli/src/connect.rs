@@ -1,0 +1,111 @@
+//! Finding the daemon, or starting one.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use dsec_daemon::Home;
+use dsec_guest::{IntoCallError, doctor};
+use dsec_protocol::{Client, Error, ErrorCode, Result};
+
+/// How long another daemon may take to finish starting or stopping.
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(300);
+const HANDOVER_POLL: Duration = Duration::from_millis(20);
+
+/// What a detached daemon writes to its standard output: nothing went wrong, or this did.
+pub type StartReport = Option<Error>;
+
+/// Connects to the daemon that `DSEC_HOST` names, else to that of `DSEC_HOME`, which is started if
+/// it is not running.
+pub async fn connect() -> Result<Client> {
+    let began = Instant::now();
+    let mut started = false;
+    loop {
+        if let Some(client) = connect_if_running().await? {
+            return Ok(client);
+        }
+        let home = Home::from_env()?;
+        if began.elapsed() > HANDOVER_PATIENCE {
+            let (socket, log) = (home.socket(), home.log());
+            let message =
+                format!("no daemon answers on {}; see {}", socket.display(), log.display());
+            return Err(Error::platform(message));
+        }
+        // Another command's daemon may have won the home, or the last one may still be stopping.
+        if std::mem::replace(&mut started, true) {
+            tokio::time::sleep(HANDOVER_POLL).await;
+        }
+        doctor::require(doctor::common_checks())?;
+        if home.lock()?.is_some() {
+            start_daemon(&home)?;
+        }
+    }
+}
+
+/// As [`connect`], but starts nothing.
+pub async fn connect_if_running() -> Result<Option<Client>> {
+    let named = named_socket()?;
+    let socket = named.clone().map_or_else(|| Home::from_env().map(|home| home.socket()), Ok)?;
+    loop {
+        let error = match Client::connect(&socket).await {
+            Ok(client) => return Ok(Some(client)),
+            Err(error) => error,
+        };
+        let cure = match error.kind() {
+            // The daemon is there, and its backlog is full.
+            io::ErrorKind::WouldBlock => {
+                tokio::time::sleep(HANDOVER_POLL).await;
+                continue;
+            }
+            io::ErrorKind::PermissionDenied => "DSec needs root, so run it with sudo",
+            _ if named.is_some() => "start that daemon, or unset DSEC_HOST",
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => return Ok(None),
+            _ => "check DSEC_HOME",
+        };
+        return Err(Error::platform(format!(
+            "cannot connect to {}: {error}; {cure}",
+            socket.display()
+        )));
+    }
+}
+
+fn named_socket() -> Result<Option<PathBuf>> {
+    let Some(host) = std::env::var_os("DSEC_HOST").filter(|host| !host.is_empty()) else {
+        return Ok(None);
+    };
+    match host.as_bytes().strip_prefix(b"unix:") {
+        Some(path) => Ok(Some(Path::new(std::ffi::OsStr::from_bytes(path)).to_owned())),
+        None => Err(Error::new(
+            ErrorCode::Unsupported,
+            format!("DSEC_HOST is {host:?}; write it as unix:PATH"),
+        )),
+    }
+}
+
+fn start_daemon(home: &Home) -> Result<()> {
+    let log = File::options().create(true).append(true).mode(0o600).open(home.log());
+    let start = || -> io::Result<String> {
+        // The daemon must not hold open the pipes of whoever ran this command.
+        dsec_guest::keep_descriptors_from_children()?;
+        let daemon = Command::new(std::env::current_exe()?)
+            .args(["daemon", "--detached"])
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(log.map_err(home.unusable())?)
+            .spawn()?;
+        let mut report = String::new();
+        daemon.stdout.map(|mut stdout| stdout.read_to_string(&mut report)).transpose()?;
+        Ok(report)
+    };
+    match serde_json::from_str::<StartReport>(&start().or_fail()?) {
+        Ok(report) => report.map_or(Ok(()), Err),
+        Err(_) => Err(Error::platform(format!(
+            "the daemon died as it started; see {}",
+            home.log().display()
+        ))),
+    }
+}

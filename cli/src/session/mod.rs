@@ -1,0 +1,116 @@
+//! One command in a sandbox, joined to this process's streams, signals and exit code.
+
+mod sink;
+mod verdict;
+
+use std::convert::Infallible;
+use std::io::{self, Read};
+
+use dsec_guest::IntoCallError;
+use dsec_protocol::mux::{Call, Controller, Event, InputWriter, MAX_DATA};
+use dsec_protocol::{Client, Command, Control, Exit, Progress, Result, SandboxId};
+use rustix::process::Signal;
+pub use sink::Delivery;
+use tokio::signal::unix::{SignalKind, signal};
+pub use verdict::conclude;
+
+use self::sink::Sink;
+use crate::output::cannot_write;
+use crate::terminal::{self, RawMode};
+
+/// The signals to this process that are meant for the command.
+const FORWARDED: [Signal; 7] = [
+    Signal::HUP,
+    Signal::INT,
+    Signal::QUIT,
+    Signal::TERM,
+    Signal::USR1,
+    Signal::USR2,
+    Signal::WINCH,
+];
+
+/// Runs `command` to its end, reports on it, and returns the exit code for this process.
+pub async fn run(client: &Client, id: &SandboxId, command: Command, delivery: Delivery) -> u8 {
+    let mut sink = Sink::new(delivery);
+    let result = attach(client, id, command, &mut sink).await;
+    conclude(result, sink.into_collected())
+}
+
+async fn attach(
+    client: &Client,
+    id: &SandboxId,
+    command: Command,
+    sink: &mut Sink,
+) -> Result<Exit> {
+    let (stdin, on_terminal) = (command.stdin, command.terminal.is_some());
+    let _raw = (stdin && on_terminal).then(RawMode::enter);
+    // Before the command starts, so that no signal can end this process and leave it running.
+    let signals = listen().or_fail()?;
+    let Call { input, controller, mut events } = client.start(id, command).await?;
+    if stdin {
+        pass_input(input).or_fail()?;
+    }
+    let pass_output = async {
+        loop {
+            let (written, result) = match events.next().await {
+                Event::Output(stream, bytes) => (sink.write(stream, bytes).await, None),
+                Event::Done(result) => (sink.flush().await, Some(result)),
+            };
+            match written {
+                Ok(()) => {}
+                // As if the command wrote to that pipe itself.
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+                    controller.send(Control::Signal(Signal::PIPE.as_raw())).await;
+                }
+                Err(error) => {
+                    controller.send(Control::Signal(Signal::KILL.as_raw())).await;
+                    let _ = events.reply().await;
+                    return Err(cannot_write(&error).with_progress(Progress::Unknown));
+                }
+            }
+            if let Some(result) = result {
+                return result?.into_exit();
+            }
+        }
+    };
+    tokio::select! {
+        result = pass_output => result,
+        never = pass_signals(signals, &controller) => match never {},
+    }
+}
+
+fn listen() -> io::Result<Vec<(Signal, tokio::signal::unix::Signal)>> {
+    FORWARDED.into_iter().map(|it| Ok((it, signal(SignalKind::from_raw(it.as_raw()))?))).collect()
+}
+
+async fn pass_signals(
+    mut signals: Vec<(Signal, tokio::signal::unix::Signal)>,
+    to: &Controller,
+) -> Infallible {
+    loop {
+        let next = std::future::poll_fn(|context| {
+            let mut arrived = signals.iter_mut();
+            let arrived = arrived
+                .find_map(|(it, listener)| listener.poll_recv(context).is_ready().then_some(*it));
+            arrived.map_or(std::task::Poll::Pending, std::task::Poll::Ready)
+        });
+        to.send(match next.await {
+            Signal::WINCH => Control::Resize(terminal::size()),
+            other => Control::Signal(other.as_raw()),
+        })
+        .await;
+    }
+}
+
+/// On a thread that nobody joins: a read from a terminal cannot be cancelled.
+fn pass_input(input: InputWriter) -> io::Result<()> {
+    let runtime = tokio::runtime::Handle::current();
+    let pass = move || {
+        let mut buffer = vec![0; MAX_DATA];
+        while let Ok(length @ 1..) = io::stdin().read(&mut buffer)
+            && runtime.block_on(input.write(&buffer[..length])).is_ok()
+        {}
+        runtime.block_on(input.close());
+    };
+    std::thread::Builder::new().spawn(pass).map(drop)
+}

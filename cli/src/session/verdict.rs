@@ -1,0 +1,65 @@
+//! How a command's end becomes an exit code, with a message or a line of JSON.
+
+use dsec_protocol::{Exit, Limit, Outcome, Result};
+use serde_json::json;
+
+use super::sink::Streams;
+use crate::{FAILED, exit_code_for, output};
+
+const TIMED_OUT: u8 = 124;
+const CANNOT_RUN: u8 = 126;
+const KILLED: u8 = 137;
+
+/// Reports `result`, as JSON if the output was `collected`, and returns the exit code.
+pub fn conclude(result: Result<Exit>, collected: Option<Streams>) -> u8 {
+    let code = match result.as_ref().map(|exit| exit.outcome) {
+        Ok(Outcome::Exited { exit_code }) => exit_code,
+        Ok(Outcome::Signalled { signal }) => signal.saturating_add(128),
+        Ok(Outcome::TimedOut) => TIMED_OUT,
+        Ok(Outcome::Limit { limit: Limit::Processes }) => CANNOT_RUN,
+        Ok(Outcome::Limit { .. }) => KILLED,
+        Err(error) => exit_code_for(error),
+    };
+    match (result, collected) {
+        (Ok(exit), None) => explain(&exit),
+        (Err(error), None) => output::note(error),
+        (result, Some(streams)) => {
+            let mut report =
+                result.map_or_else(|error| json!({ "error": error }), |exit| json!(exit));
+            if report.get("exit_code").is_none() {
+                report["exit_code"] = serde_json::Value::Null;
+            }
+            for (name, bytes) in ["stdout", "stderr"].into_iter().zip(streams) {
+                report[name] = String::from_utf8_lossy(&bytes).into();
+            }
+            if let Err(error) = output::line(report) {
+                output::note(error);
+                return FAILED;
+            }
+        }
+    }
+    code
+}
+
+fn explain(exit: &Exit) {
+    for (name, left_out) in [("stdout", exit.truncated.stdout), ("stderr", exit.truncated.stderr)] {
+        if left_out > 0 {
+            output::note(format!(
+                "{left_out} bytes were cut from the middle of {name}; raise --max-output to keep them"
+            ));
+        }
+    }
+    match exit.outcome {
+        Outcome::TimedOut => output::note("the command timed out, and was killed"),
+        Outcome::Limit { limit: Limit::Memory } => {
+            output::note("the command was killed: its sandbox ran out of memory; raise --memory");
+        }
+        Outcome::Limit { limit: Limit::Processes } => {
+            output::note(
+                "the command did not start: its sandbox is at its process limit; raise --processes",
+            );
+        }
+        Outcome::Limit { limit } => output::note(format!("the command hit a {limit} limit")),
+        Outcome::Exited { .. } | Outcome::Signalled { .. } => {}
+    }
+}

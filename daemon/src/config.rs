@@ -1,0 +1,106 @@
+//! `dsecd.toml`.
+
+use std::path::PathBuf;
+use std::{fs, io};
+
+use dsec_protocol::api::Kind;
+use dsec_protocol::{ByteSize, Error, Result};
+use serde::Deserialize;
+
+use crate::Home;
+
+const MAX_SPARES: usize = 1024;
+
+/// The operator's settings.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Config {
+    /// The memory that all sandboxes together may use. The default is nine tenths of what the host,
+    /// or the daemon's cgroup, has.
+    pub memory_budget: Option<ByteSize>,
+    /// The kind for creates that name none.
+    pub default_kind: Option<Kind>,
+    /// The kernel for microVMs. `DSEC_KERNEL` overrides it, and the default is the host's own.
+    pub kernel: Option<PathBuf>,
+    /// How much of a microVM's layers is mapped straight from the host's cache.
+    pub layer_window: ByteSize,
+    /// How many guests are kept prepared for each shape that was asked for lately.
+    pub spares: usize,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            memory_budget: None,
+            default_kind: None,
+            kernel: None,
+            layer_window: ByteSize::gib(4),
+            spares: 2,
+        }
+    }
+}
+
+impl Config {
+    /// Reads the file in `home`, if there is one, and the environment.
+    pub fn load(home: &Home) -> Result<Self> {
+        let path = home.path().join("dsecd.toml");
+        let config = match fs::read_to_string(&path) {
+            Ok(text) => Self::parse(&text),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Self::default()),
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                Err("save it as UTF-8".into())
+            }
+            Err(error) => Err(error.to_string()),
+        };
+        let mut config = config
+            .map_err(|why| Error::invalid(format!("cannot use {}: {why}", path.display())))?;
+        config.kernel = match std::env::var_os("DSEC_KERNEL").filter(|path| !path.is_empty()) {
+            Some(kernel) => std::path::absolute(kernel).ok(),
+            None => config.kernel.map(|kernel| home.path().join(kernel)),
+        };
+        Ok(config)
+    }
+
+    fn parse(text: &str) -> std::result::Result<Self, String> {
+        let config: Self = toml::from_str(text).map_err(|error: toml::de::Error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            format!("line {}: {}", before.matches('\n').count() + 1, error.message())
+        })?;
+        let window = config.layer_window;
+        if !window.0.is_power_of_two()
+            || !(ByteSize::mib(16)..=ByteSize::gib(1024)).contains(&window)
+        {
+            return Err(format!("layer_window is {window}; use a power of two from 16M to 1T"));
+        }
+        if config.spares > MAX_SPARES {
+            return Err(format!("spares is {}; use 0 to {MAX_SPARES}", config.spares));
+        }
+        Ok(config)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_saved_on_windows_is_read() {
+        let text = "\u{feff}memory_budget = \"2G\"\r\ndefault_kind = \"container\"\r\n";
+        let config = Config::parse(text).unwrap();
+        assert_eq!(config.memory_budget, Some(ByteSize::gib(2)));
+        assert_eq!(config.default_kind, Some(Kind::Container));
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_line() {
+        for (text, expected) in [
+            ("spares = 1\nmemory_bugdet = 1", "line 2: unknown field `memory_bugdet`"),
+            ("memory_budget = \"12Q\"", "line 1: \"12Q\" is not a size"),
+            ("layer_window = \"3G\"", "layer_window is 3G; use a power of two"),
+        ] {
+            let error = Config::parse(text).unwrap_err();
+            assert!(error.starts_with(expected), "{error}");
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Start, serve, stop.
+
+use std::fs;
+use std::sync::Arc;
+use std::time::Duration;
+
+use dsec_guest::{Factory, IntoCallError, Settings, blocking, doctor};
+use dsec_layerfs::Store;
+use dsec_protocol::api::Response;
+use dsec_protocol::{ByteSize, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::UnixListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+
+use crate::admission::Gate;
+use crate::calls::{Service, Shutdown};
+use crate::images::Images;
+use crate::sandboxes::Sandboxes;
+use crate::{Config, HomeLock};
+
+const TIDY_EVERY: Duration = Duration::from_secs(60);
+
+/// Accepting fails when descriptors run out, and would fail again at once.
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+
+/// A daemon that is listening.
+pub struct Daemon {
+    lock: HomeLock,
+    listener: UnixListener,
+    service: Arc<Service>,
+    shutdowns: mpsc::UnboundedReceiver<Shutdown>,
+}
+
+impl Daemon {
+    /// Sets the host up, adopts the sandboxes that earlier daemons left, and listens.
+    pub async fn start(lock: HomeLock, config: Config) -> Result<Self> {
+        doctor::require(doctor::common_checks())?;
+        // Images and sandboxes' disks are for root's eyes alone, and the socket for root's use.
+        rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
+        let most = getrlimit(Resource::Nofile).maximum;
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+
+        let home = lock.home.clone();
+        let Config { memory_budget, default_kind, kernel, layer_window, spares } = config;
+        let settings = Settings { home: home.path().to_owned(), kernel, layer_window, spares };
+        let (store, factory) = blocking(move || {
+            let store = Store::open(&settings.home.join("store")).or_fail()?;
+            Ok((store.clone(), Factory::open(&settings, store)?))
+        })
+        .await?;
+
+        let memory_budget = memory_budget.unwrap_or(ByteSize(factory.memory_ceiling() / 10 * 9));
+        let images = Images::new(store, factory.clone());
+        let gate = Gate::new(factory.clone(), memory_budget);
+        let listen = async {
+            let sandboxes =
+                Sandboxes::adopt(home.clone(), factory.clone(), images.clone(), gate).await?;
+            // With the lock held, a socket that is there is a dead daemon's.
+            let _ = fs::remove_file(home.socket());
+            Ok((sandboxes, UnixListener::bind(home.socket()).map_err(home.unusable()).or_fail()?))
+        };
+        let (sandboxes, listener) = match listen.await {
+            Ok(listening) => listening,
+            Err(error) => return factory.close().await.and(Err(error)),
+        };
+        let (shutdown, shutdowns) = mpsc::unbounded_channel();
+        let service =
+            Service { home, factory, sandboxes, images, default_kind, memory_budget, shutdown };
+        tracing::info!(socket = %service.home.socket().display(), %memory_budget, "listening");
+        Ok(Self { lock, listener, service: Arc::new(service), shutdowns })
+    }
+
+    /// Serves until a client asks it to stop, or until `SIGTERM` or `SIGINT`.
+    pub async fn serve(mut self) -> Result<()> {
+        let mut terminate = signal(SignalKind::terminate()).or_fail()?;
+        let mut interrupt = signal(SignalKind::interrupt()).or_fail()?;
+        let shutdown = tokio::select! {
+            never = accept(&self.listener, &self.service) => match never {},
+            never = tidy(&self.service.factory) => match never {},
+            shutdown = self.shutdowns.recv() => shutdown,
+            _ = terminate.recv() => None,
+            _ = interrupt.recv() => None,
+        };
+
+        let _ = fs::remove_file(self.lock.home.socket());
+        drop(self.listener);
+        let destroy = shutdown.as_ref().is_some_and(|shutdown| shutdown.destroy);
+        tracing::info!(destroy, "stopping");
+        self.service.images.close().await;
+        self.service.sandboxes.close(destroy).await;
+        let closed = self.service.factory.close().await;
+        if let Some(Shutdown { replier, .. }) = shutdown {
+            replier.reply_and_flush(closed.clone().map(|()| Response::Done {})).await;
+        }
+        closed
+    }
+}
+
+async fn accept(listener: &UnixListener, service: &Arc<Service>) -> std::convert::Infallible {
+    loop {
+        match listener.accept().await {
+            Ok((connection, _)) => drop(tokio::spawn(service.clone().serve(connection))),
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection");
+                tokio::time::sleep(ACCEPT_BACKOFF).await;
+            }
+        }
+    }
+}
+
+async fn tidy(factory: &Arc<Factory>) -> std::convert::Infallible {
+    loop {
+        tokio::time::sleep(TIDY_EVERY).await;
+        let factory = factory.clone();
+        let _ = tokio::task::spawn_blocking(move || factory.tidy()).await;
+    }
+}

@@ -1,0 +1,96 @@
+//! The state directory.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use dsec_guest::IntoCallError;
+use dsec_protocol::{ByteSize, Error, Result};
+
+const DEFAULT: &str = "/var/lib/dsec";
+
+/// What a socket's address holds.
+const MAX_SOCKET_PATH: usize = 107;
+
+/// Where one daemon keeps everything. Daemons with different homes coexist.
+#[derive(Debug, Clone)]
+pub struct Home(PathBuf);
+
+/// The right to be a home's daemon. It ends with the process, however that ends.
+#[derive(Debug)]
+pub struct HomeLock {
+    pub(crate) home: Home,
+    _file: File,
+}
+
+impl Home {
+    /// `$DSEC_HOME`, else `/var/lib/dsec`.
+    pub fn from_env() -> Result<Self> {
+        let path = std::env::var_os("DSEC_HOME").filter(|path| !path.is_empty());
+        let home = Self(std::path::absolute(path.unwrap_or_else(|| DEFAULT.into())).or_fail()?);
+        if home.socket().as_os_str().len() > MAX_SOCKET_PATH {
+            return Err(Error::invalid(format!(
+                "{} is longer than the {MAX_SOCKET_PATH} bytes that a socket's path may have; \
+                 choose a shorter DSEC_HOME",
+                home.socket().display()
+            )));
+        }
+        Ok(home)
+    }
+
+    /// The directory.
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// The daemon's socket.
+    pub fn socket(&self) -> PathBuf {
+        self.0.join("dsecd.sock")
+    }
+
+    /// The log of a daemon that the CLI started.
+    pub fn log(&self) -> PathBuf {
+        self.0.join("dsecd.log")
+    }
+
+    /// Makes the directory if it is missing.
+    pub fn create(&self) -> Result<()> {
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.0)
+            .map_err(self.unusable())
+            .or_fail()
+    }
+
+    /// Takes the home, unless another daemon has it.
+    pub fn lock(&self) -> Result<Option<HomeLock>> {
+        self.create()?;
+        let file = File::open(&self.0).map_err(self.unusable()).or_fail()?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(HomeLock { home: self.clone(), _file: file })),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(self.unusable()(error)).or_fail(),
+        }
+    }
+
+    /// The space left on its disk.
+    pub fn free_space(&self) -> Result<ByteSize> {
+        let disk = rustix::fs::statvfs(&self.0)
+            .map_err(io::Error::from)
+            .map_err(self.unusable())
+            .or_fail()?;
+        Ok(ByteSize(disk.f_bavail * disk.f_frsize))
+    }
+
+    /// Names the home in an error.
+    pub fn unusable(&self) -> impl FnOnce(io::Error) -> io::Error {
+        |error| {
+            io::Error::new(
+                error.kind(),
+                format!("cannot use {} as DSEC_HOME: {error}", self.0.display()),
+            )
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! What a sandbox's commands get unless they say otherwise.
+
+use std::collections::BTreeMap;
+
+use dsec_guest::agent::Actor;
+use dsec_layerfs::ImageConfig;
+use dsec_protocol::api::Spec;
+use dsec_protocol::{Command, Error, Result};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Defaults {
+    env: BTreeMap<String, String>,
+    user: Option<String>,
+    /// Absolute.
+    pub workdir: Option<String>,
+}
+
+impl Defaults {
+    /// The choices in `spec`, on top of the image's.
+    pub fn new(image: &ImageConfig, spec: &Spec) -> Result<Self> {
+        let mut probe = Command::script("");
+        (probe.env, probe.user, probe.workdir) =
+            (spec.env.clone(), spec.user.clone(), spec.workdir.clone());
+        probe.validate()?;
+        if let Some(path) = spec.workdir.as_ref().filter(|path| !path.starts_with('/')) {
+            return Err(Error::invalid(format!(
+                "the sandbox's directory {path:?} is relative; start it with /"
+            )));
+        }
+
+        let pairs = image.env.iter().filter_map(|pair| pair.split_once('='));
+        let mut env: BTreeMap<_, _> =
+            pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+        env.extend(probe.env);
+        let workdir = probe.workdir.or_else(|| Some(below("/", image.workdir.as_ref()?)));
+        Ok(Self { env, user: probe.user.or_else(|| image.user.clone()), workdir })
+    }
+
+    /// Fills in what `command` leaves unset. A relative directory is taken from the sandbox's.
+    pub fn apply(&self, command: &mut Command) {
+        for (name, value) in &self.env {
+            command.env.entry(name.clone()).or_insert_with(|| value.clone());
+        }
+        command.user = command.user.take().or_else(|| self.user.clone());
+        command.workdir = match &command.workdir {
+            Some(path) => Some(below(self.workdir.as_deref().unwrap_or("/"), path)),
+            None => self.workdir.clone(),
+        };
+    }
+
+    pub fn actor(&self) -> Actor {
+        Actor { user: self.user.clone(), workdir: self.workdir.clone() }
+    }
+}
+
+fn below(base: &str, path: &str) -> String {
+    std::path::Path::new(base).join(path).to_string_lossy().into_owned()
+}
