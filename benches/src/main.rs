@@ -1,6 +1,6 @@
 //! DSec's benchmarks, beside their peers. `./dev bench` runs them, and they print Markdown.
 //!
-//! Each contender is driven through its command line, as a user would drive it.
+//! Each contender is driven through its command line, and DSec also as a trainer would drive it.
 //!
 //! | Module | Job |
 //! |---|---|

@@ -5,8 +5,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use dsec_protocol::api::Kind;
 
-use crate::contenders::{Bubblewrap, Contender, Dsec, Kind, Qemu, Runc, Spares};
+use crate::contenders::{Bubblewrap, Contender, Dsec, DsecClient, Qemu, Runc, Spares};
 use crate::host::{self, Settling};
 use crate::measures::{first_output, idle_memory, page_cache};
 
@@ -22,10 +23,10 @@ pub fn containers(dsec: &Path, samples: u32, idle: u32) -> Result<()> {
     let mut unprepared = Dsec::new(dsec, Kind::Container, Spares::None)?;
     let (mut runc, mut bubblewrap) = (Runc::new()?, Bubblewrap::new()?);
 
-    let all: &mut [&mut dyn Contender] =
-        &mut [&mut runc, &mut bubblewrap, &mut prepared, &mut unprepared];
-    first_output::compare(all, samples, CONTAINER_TARGET, settling)?;
-    idle_memory::compare(all, idle, settling)
+    let mut all: [&mut dyn Contender; _] =
+        [&mut runc, &mut bubblewrap, &mut prepared, &mut unprepared];
+    time_with_clients(&mut all, dsec, Kind::Container, samples, CONTAINER_TARGET, settling)?;
+    idle_memory::compare(&mut all, idle, settling)
 }
 
 pub fn microvms(dsec: &Path, samples: u32, idle: u32) -> Result<()> {
@@ -34,13 +35,29 @@ pub fn microvms(dsec: &Path, samples: u32, idle: u32) -> Result<()> {
         |name| env::var_os(name).with_context(|| format!("{name} is unset; use ./dev bench"));
     let (kernel, debian_store) = (path_in("DSEC_KERNEL")?, path_in("DSEC_TEST_STORE")?);
     let settling = Settling { window: Duration::from_millis(250), attempts: 40 };
-    let mut prepared = Dsec::new(dsec, Kind::Microvm, Spares::Default)?;
+    let mut prepared = Dsec::new(dsec, Kind::MicroVm, Spares::Default)?;
     prepared.start_from_store(debian_store.as_ref())?;
-    let mut unprepared = Dsec::new(dsec, Kind::Microvm, Spares::None)?;
+    let mut unprepared = Dsec::new(dsec, Kind::MicroVm, Spares::None)?;
     let mut qemu = Qemu::new(kernel.as_ref())?;
 
-    let all: &mut [&mut dyn Contender] = &mut [&mut qemu, &mut prepared, &mut unprepared];
-    first_output::compare(all, samples, MICROVM_TARGET, settling)?;
-    idle_memory::compare(all, idle, settling)?;
+    let mut all: [&mut dyn Contender; _] = [&mut qemu, &mut prepared, &mut unprepared];
+    time_with_clients(&mut all, dsec, Kind::MicroVm, samples, MICROVM_TARGET, settling)?;
+    idle_memory::compare(&mut all, idle, settling)?;
     page_cache::measure(&prepared)
+}
+
+/// Times `programs`, and beside them the same sandboxes made through an open connection.
+fn time_with_clients(
+    programs: &mut [&mut dyn Contender],
+    dsec: &Path,
+    kind: Kind,
+    samples: u32,
+    target: f64,
+    settling: Settling,
+) -> Result<()> {
+    let mut prepared = DsecClient::new(Dsec::new(dsec, kind, Spares::Default)?)?;
+    let mut unprepared = DsecClient::new(Dsec::new(dsec, kind, Spares::None)?)?;
+    let mut all: Vec<&mut dyn Contender> = programs.iter_mut().map(|it| &mut **it as _).collect();
+    all.extend([&mut prepared as &mut dyn Contender, &mut unprepared]);
+    first_output::compare(&mut all, samples, target, settling)
 }

@@ -23,7 +23,9 @@ const AFTER_HELP: &str = "\
 DSEC_HOME is the state directory (default /var/lib/dsec). If no daemon serves it, one is started.
 DSEC_HOST=unix:PATH names another daemon.";
 
+// Only the command that is run has its options built.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Subcommands {
     /// Create a sandbox, run a command in it and destroy it
     Run {

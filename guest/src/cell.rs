@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use dsec_agent::context::Context;
@@ -16,6 +16,32 @@ use crate::jail::{self, Process, Role};
 /// The socket that leads to the agent. It is outside the guest's file system.
 pub const AGENT_SOCKET: &str = "agent.sock";
 
+/// Where the cells of one state directory are.
+#[derive(Clone)]
+pub struct Cells {
+    pub directory: PathBuf,
+    pub cgroup: Cgroup,
+}
+
+impl Cells {
+    /// Takes ownership of whatever exists of the cell `id`.
+    pub fn claim(&self, id: SandboxId) -> Cell {
+        let (directory, cgroup) =
+            (self.directory.join(id.as_str()), self.cgroup.child(id.as_str()));
+        Cell { id, directory, cgroup, process: None }
+    }
+
+    /// Makes a cell with a new id.
+    pub fn create(&self) -> io::Result<Cell> {
+        let id = SandboxId::from_bits(u64::from_ne_bytes(crate::sys::random()?));
+        // The directory comes first and goes last: it is how a crashed daemon's cells are found.
+        fs::create_dir(self.directory.join(id.as_str())).cannot("make the sandbox's directory")?;
+        let cell = self.claim(id);
+        cell.cgroup.create()?;
+        Ok(cell)
+    }
+}
+
 /// Dropping a cell kills the guest and removes all three, which blocks.
 pub struct Cell {
     pub id: SandboxId,
@@ -25,22 +51,6 @@ pub struct Cell {
 }
 
 impl Cell {
-    /// Takes ownership of whatever exists of the cell `id`.
-    pub fn at(id: SandboxId, directories: &Path, cgroups: &Cgroup) -> Self {
-        let (directory, cgroup) = (directories.join(id.as_str()), cgroups.child(id.as_str()));
-        Self { id, directory, cgroup, process: None }
-    }
-
-    /// Makes a cell with a new id.
-    pub fn create(directories: &Path, cgroups: &Cgroup) -> io::Result<Self> {
-        let id = SandboxId::from_bits(u64::from_ne_bytes(crate::sys::random()?));
-        // The directory comes first and goes last: it is how a crashed daemon's cells are found.
-        fs::create_dir(directories.join(id.as_str())).cannot("make the sandbox's directory")?;
-        let cell = Self::at(id, directories, cgroups);
-        cell.cgroup.create()?;
-        Ok(cell)
-    }
-
     /// Starts the cell's process, which then waits on the returned socket.
     pub fn launch(&mut self, role: Role) -> io::Result<UnixStream> {
         let (process, socket) = jail::launch(role, &self.cgroup)?;

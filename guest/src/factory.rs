@@ -16,16 +16,13 @@ use dsec_protocol::{ByteSize, Error, ErrorCode, Progress, Result, SandboxId};
 use tokio::sync::RwLock;
 
 use crate::backend::Backend;
-use crate::cell::{AGENT_SOCKET, Cell};
-use crate::cgroup::{self, Cgroup};
+use crate::cell::{AGENT_SOCKET, Cells};
+use crate::cgroup;
 use crate::container::Containers;
-use crate::guest::Parts;
+use crate::guest::{Parts, START_PATIENCE};
 use crate::microvm::{self, MicroVms};
 use crate::spares::Spares;
 use crate::{Guest, Handle, IntoCallError, blocking, lock};
-
-/// How long an agent may take to enter its root: minutes, because hosts can be emulated and loaded.
-const START_PATIENCE: Duration = Duration::from_secs(300);
 
 /// The kernel's own ceiling, less room for the agent.
 const MAX_PROCESSES: u32 = 4_000_000;
@@ -63,8 +60,7 @@ struct Spare(Parts, UnixStream);
 pub struct Factory {
     home: PathBuf,
     store: Store,
-    directories: PathBuf,
-    cgroups: Cgroup,
+    cells: Cells,
     backends: BTreeMap<Kind, Result<Box<dyn Backend>>>,
     spares: Mutex<Spares<(Kind, Limits), Spare>>,
     /// Held for reading while a spare is being made.
@@ -74,22 +70,17 @@ pub struct Factory {
 impl Factory {
     /// Sets the host up. A kind that it cannot run is no error until it is asked for. This blocks.
     pub fn open(settings: &Settings, store: Store) -> Result<Arc<Self>> {
-        let directories = settings.home.join("guests");
-        fs::create_dir_all(&directories).cannot("make the guests' directory").or_fail()?;
-        let cgroups = cgroup::open_root(&settings.home).or_fail()?;
+        let directory = settings.home.join("guests");
+        fs::create_dir_all(&directory).cannot("make the guests' directory").or_fail()?;
+        let cells = Cells { directory, cgroup: cgroup::open_root(&settings.home).or_fail()? };
         let backends = BTreeMap::from([
             (Kind::Container, Containers::open().map(|it| Box::new(it) as Box<dyn Backend>)),
-            (
-                Kind::MicroVm,
-                MicroVms::open(settings, &store, &directories, &cgroups)
-                    .map(|it| Box::new(it) as _),
-            ),
+            (Kind::MicroVm, MicroVms::open(settings, &store, &cells).map(|it| Box::new(it) as _)),
         ]);
         Ok(Arc::new(Self {
             home: settings.home.clone(),
             store,
-            directories,
-            cgroups,
+            cells,
             backends,
             spares: Mutex::new(Spares::new(settings.spares)),
             refilling: RwLock::new(()),
@@ -170,7 +161,7 @@ impl Factory {
     }
 
     fn prepare(&self, kind: Kind, shape: Limits) -> Result<Spare> {
-        let mut cell = Cell::create(&self.directories, &self.cgroups).or_fail()?;
+        let mut cell = self.cells.create().or_fail()?;
         let body = self.backend(kind)?.prepare(&mut cell, shape)?;
         let agent = cell.connect(AGENT_SOCKET).or_fail()?;
         Ok(Spare(Parts { cell, body }, agent))
@@ -201,7 +192,7 @@ impl Factory {
     /// Takes over a guest that an earlier daemon started. One that cannot be served is removed.
     /// This blocks.
     pub fn adopt(&self, handle: &Handle) -> Result<Guest> {
-        let mut cell = Cell::at(handle.id.clone(), &self.directories, &self.cgroups);
+        let mut cell = self.cells.claim(handle.id.clone());
         cell.find_process(handle.pid).or_fail()?;
         let body = self.backend(handle.kind)?.adopt(&cell, handle.origin.as_deref())?;
         let agent = cell.connect(AGENT_SOCKET).or_fail()?;
@@ -210,10 +201,10 @@ impl Factory {
 
     /// Removes what earlier daemons left: spares, and guests that were half made. This blocks.
     pub fn remove_all_but(&self, adopted: &BTreeSet<SandboxId>) -> Result<()> {
-        for entry in fs::read_dir(&self.directories).cannot("list the guests").or_fail()? {
+        for entry in fs::read_dir(&self.cells.directory).cannot("list the guests").or_fail()? {
             let id = entry.or_fail()?.file_name().to_string_lossy().parse::<SandboxId>();
             if let Some(id) = id.ok().filter(|id| !adopted.contains(id)) {
-                drop(Cell::at(id, &self.directories, &self.cgroups));
+                drop(self.cells.claim(id));
             }
         }
         Ok(())
@@ -223,16 +214,16 @@ impl Factory {
     /// spares the kernel a visit to every guest.
     pub fn memory_used(&self, exact_above: u64) -> Result<u64> {
         let shared: u64 = self.available().map(|backend| backend.shared_memory()).sum();
-        match self.cgroups.memory_charged().or_fail()? + shared {
+        match self.cells.cgroup.memory_charged().or_fail()? + shared {
             charged if charged <= exact_above => Ok(charged),
-            _ => Ok(self.cgroups.memory_held().or_fail()? + shared),
+            _ => Ok(self.cells.cgroup.memory_held().or_fail()? + shared),
         }
     }
 
     /// The memory that this daemon may hand out: the host's, or its own cgroup's limit if lower.
     pub fn memory_ceiling(&self) -> u64 {
         let host = rustix::system::sysinfo();
-        self.cgroups.memory_ceiling().min(host.totalram * u64::from(host.mem_unit))
+        self.cells.cgroup.memory_ceiling().min(host.totalram * u64::from(host.mem_unit))
     }
 
     /// How many kernels have been booted to make templates.
@@ -260,9 +251,9 @@ impl Factory {
         blocking(move || {
             let spares = lock(&factory.spares).close();
             drop(spares);
-            if fs::read_dir(&factory.directories).or_fail()?.next().is_none() {
+            if fs::read_dir(&factory.cells.directory).or_fail()?.next().is_none() {
                 microvm::unmount_pools(&factory.home)?;
-                cgroup::close_root(&factory.cgroups, &factory.home).or_fail()?;
+                cgroup::close_root(&factory.cells.cgroup, &factory.home).or_fail()?;
             }
             Ok(())
         })

@@ -16,6 +16,9 @@ use crate::cell::Cell;
 use crate::jail::Process;
 use crate::{IntoCallError, blocking, lock};
 
+/// How long an agent may take to enter its root: minutes, because hosts can be emulated and loaded.
+pub(crate) const START_PATIENCE: Duration = Duration::from_secs(300);
+
 /// How long a guest whose agent has gone silent gets to show how it ended.
 const EXIT_PATIENCE: Duration = Duration::from_millis(500);
 

@@ -11,6 +11,7 @@
 //! | `userfault` | both | The userfaultfd system calls |
 //! | `mapping` | VMM | A guest's memory, blank or restored |
 //! | `sparse` | both | Memory as a file with holes for its zeros |
+//! | `working_set` | both | The pages that are worth mapping before a clone runs |
 //! | `snapshot` | daemon | Saving to the store, and opening again |
 //! | `manifest` | daemon | The stored format |
 //! | `pager` | daemon | Pools, and the threads that fill them |
@@ -23,6 +24,7 @@ mod pager;
 mod snapshot;
 mod sparse;
 mod userfault;
+mod working_set;
 
 pub use error::{Error, Result};
 pub use layout::Layout;
@@ -31,6 +33,7 @@ pub use pager::{Pager, Pool, Registration};
 pub use snapshot::Snapshot;
 pub use sparse::write_sparse;
 pub use userfault::Userfault;
+pub use working_set::WorkingSet;
 
 const PAGE_SIZE: usize = 4096;
 const PAGE: u64 = PAGE_SIZE as u64;

@@ -11,7 +11,7 @@ use rustix::io;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
 use crate::error::Context;
-use crate::{Error, Layout, PAGE_SIZE, Result, Userfault, to_usize};
+use crate::{Error, Layout, PAGE_SIZE, Result, Userfault, WorkingSet, to_usize};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const PRIVATE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
@@ -55,6 +55,16 @@ impl Mapping {
         let _ = mapping.advise(0..layout.size(), Advice::LinuxNoHugepage);
         mapping.attach(&pool, runs, PRIVATE, userfault)?;
         Ok(mapping)
+    }
+
+    /// Makes the private copies that a clone with this working set is going to need. The pager must
+    /// be serving. A page that fails here fails again, and is reported, when the guest touches it.
+    pub fn populate(&self, working_set: &WorkingSet) {
+        for run in
+            working_set.written().filter(|run| run.start < run.end && run.end <= self.len as u64)
+        {
+            let _ = self.advise(run, Advice::LinuxPopulateWrite);
+        }
     }
 
     /// The first byte.

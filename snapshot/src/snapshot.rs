@@ -8,10 +8,13 @@ use dsec_layerfs::{Blob, Digest, ErrorKind, Extent, Store, Transaction};
 
 use crate::error::Context;
 use crate::manifest::{Manifest, Refusal};
-use crate::{CHUNK, Error, Layout, PAGE, Result, sparse, to_usize};
+use crate::{CHUNK, Error, Layout, PAGE, Result, WorkingSet, sparse, to_usize};
 
 /// Saving is hashing and compression. More threads than this would take cores from the sandboxes.
 const MAX_SAVING_THREADS: usize = 4;
+
+/// The manifest, the memory and the state. A working set, if there is one, is pinned after them.
+const OWN_BLOBS: usize = 3;
 
 /// A saved machine: its memory, and bytes of state that mean nothing to this crate.
 #[derive(Clone, Debug)]
@@ -20,6 +23,7 @@ pub struct Snapshot {
     memory: Arc<Blob>,
     layout: Layout,
     state: Arc<[u8]>,
+    working_set: Option<WorkingSet>,
 }
 
 impl Snapshot {
@@ -40,6 +44,22 @@ impl Snapshot {
             Error::Store(cause) if cause.kind() != ErrorKind::Io => damaged(name, cause),
             error => error,
         })
+    }
+
+    /// Keeps `working_set` with this snapshot, which is saved as `name`. Its digest stays the same.
+    pub fn save_working_set(
+        &self,
+        store: &Store,
+        name: &str,
+        working_set: &WorkingSet,
+    ) -> Result<()> {
+        let pinned = store.pinned(&pin(name))?.filter(|blobs| blobs.first() == Some(&self.digest));
+        let mut blobs = pinned.ok_or_else(|| damaged(name, "it was replaced or removed"))?;
+        let json = serde_json::to_vec(working_set).context("write a working set")?;
+        let writer = store.writer()?;
+        blobs.truncate(OWN_BLOBS);
+        blobs.push(writer.add_bytes(&json)?);
+        Ok(writer.pin(&pin(name), &blobs)?)
     }
 
     /// The names of all snapshots in `store`.
@@ -68,13 +88,24 @@ impl Snapshot {
         &self.state
     }
 
+    /// The working set that it had when it was opened.
+    pub fn working_set(&self) -> Option<&WorkingSet> {
+        self.working_set.as_ref()
+    }
+
     /// Whole pages, in which each extent is exactly one aligned chunk.
     pub(crate) fn memory(&self) -> &Arc<Blob> {
         &self.memory
     }
 
     fn new(digest: Digest, memory: Blob, state: &[u8]) -> Self {
-        Self { digest, layout: Layout::of(&memory), memory: memory.into(), state: state.into() }
+        Self {
+            digest,
+            layout: Layout::of(&memory),
+            memory: memory.into(),
+            state: state.into(),
+            working_set: None,
+        }
     }
 
     fn load(store: &Store, name: &str) -> Result<Option<Self>> {
@@ -93,7 +124,11 @@ impl Snapshot {
         if !is_whole_pages(memory.size) || !memory.extents.iter().all(is_one_chunk) {
             return Err(damaged(name, "its memory is not cut into aligned chunks"));
         }
-        Ok(Some(Self::new(digest, memory, &read_blob(store, &manifest.state)?)))
+        let working_set = blobs.get(OWN_BLOBS).map(|blob| read_blob(store, blob)).transpose()?;
+        Ok(Some(Self {
+            working_set: working_set.and_then(|json| serde_json::from_slice(&json).ok()),
+            ..Self::new(digest, memory, &read_blob(store, &manifest.state)?)
+        }))
     }
 }
 

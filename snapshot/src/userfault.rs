@@ -15,6 +15,7 @@ use crate::{Error, PAGE, PAGE_SIZE, Result};
 const GROUP: u8 = 0xaa;
 const API_VERSION: u64 = 0xaa;
 const MODE_MISSING: u64 = 1;
+const MODE_WRITE_PROTECT: u64 = 2;
 const EVENT_PAGEFAULT: u8 = 0x12;
 const MESSAGE_SIZE: usize = 32;
 const MESSAGE_ADDRESS: usize = 16;
@@ -33,7 +34,10 @@ const POISON: Opcode = opcode::read_write::<[u64; 4]>(GROUP, 0x08);
 
 /// The descriptor through which one process's missing pages are reported.
 #[derive(Debug)]
-pub struct Userfault(OwnedFd);
+pub struct Userfault {
+    descriptor: OwnedFd,
+    exact: bool,
+}
 
 impl Userfault {
     /// Opens one for the calling process, and no other: call it after the last `fork` or `exec`.
@@ -42,18 +46,30 @@ impl Userfault {
     pub fn new() -> Result<Self> {
         // SAFETY: The descriptor affects no memory until a range is registered with it.
         let fd = unsafe { userfaultfd(UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK) };
-        let this = Self(fd.map_err(|errno| Error::NoUserfault(errno.into()))?);
+        let this = Self::from(fd.map_err(|errno| Error::NoUserfault(errno.into()))?);
         this.call::<API, 3>(&mut [API_VERSION, 0, 0]).context("set up a userfaultfd")?;
         Ok(this)
     }
 
+    /// Keeps the kernel from mapping a page's neighbours along with it, where it can be kept from
+    /// that, so that a [`WorkingSet`](crate::WorkingSet) holds only what was touched.
+    #[must_use]
+    pub fn exact(self) -> Self {
+        Self { exact: true, ..self }
+    }
+
     pub(crate) fn try_clone(&self) -> Result<Self> {
-        self.0.try_clone().map(Self).context("duplicate a userfaultfd")
+        self.descriptor.try_clone().map(Self::from).context("duplicate a userfaultfd")
     }
 
     /// Makes whatever touches a missing page in the range wait, and be reported here.
     pub(crate) fn register(&self, start: u64, len: u64) -> io::Result<()> {
-        self.call::<REGISTER, 4>(&mut [start, len, MODE_MISSING, 0])
+        let register = |mode| self.call::<REGISTER, 4>(&mut [start, len, mode, 0]);
+        // No page is ever write-protected. The mode alone turns the kernel's fault-around off.
+        if self.exact && register(MODE_MISSING | MODE_WRITE_PROTECT).is_ok() {
+            return Ok(());
+        }
+        register(MODE_MISSING)
     }
 
     /// Has whatever waits in the range try again.
@@ -115,18 +131,18 @@ impl Userfault {
 
 impl AsFd for Userfault {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.descriptor.as_fd()
     }
 }
 
 impl From<OwnedFd> for Userfault {
     fn from(fd: OwnedFd) -> Self {
-        Self(fd)
+        Self { descriptor: fd, exact: false }
     }
 }
 
 impl From<Userfault> for OwnedFd {
     fn from(userfault: Userfault) -> Self {
-        userfault.0
+        userfault.descriptor
     }
 }

@@ -43,6 +43,15 @@ pub fn ram_ranges(memory: u64) -> impl Iterator<Item = Range<u64>> {
     [0..low, PCI_HOLE.end..PCI_HOLE.end + (memory - low)].into_iter().filter(|ram| !ram.is_empty())
 }
 
+/// Where the guest sees `part` of the bytes of its `memory`: in two pieces, if it spans the hole.
+pub fn guest_ranges(memory: u64, part: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let (start, end) = (part.start, part.end.min(memory));
+    let above = |offset: u64| offset.saturating_sub(PCI_HOLE.start).saturating_add(PCI_HOLE.end);
+    [start..end.min(PCI_HOLE.start), above(start)..above(end)]
+        .into_iter()
+        .filter(|it| !it.is_empty())
+}
+
 /// The pmem window lies above all else, aligned beyond any of Linux's memory sections.
 pub fn layer_window(shape: Shape) -> Range<u64> {
     let above_hole = shape.memory.saturating_sub(PCI_HOLE.start);

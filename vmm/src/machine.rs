@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 
-use dsec_snapshot::Mapping;
+use dsec_snapshot::{Mapping, WorkingSet};
 
 use crate::board::Board;
 use crate::cpu::{CpuModel, Vcpus};
@@ -114,6 +114,14 @@ impl Machine {
             events,
             running,
         })
+    }
+
+    /// Enters the pages of `working_set` in KVM's own page tables, which spares the guest an exit
+    /// for each. Call it before [`Machine::confine`]. It does nothing before Linux 6.11.
+    pub fn premap(&self, working_set: &WorkingSet) {
+        let mut ranges =
+            working_set.touched().flat_map(|run| layout::guest_ranges(self.shape.memory, run));
+        let _ = ranges.try_for_each(|range| self.vcpus.premap(range));
     }
 
     /// Limits every thread of this process, for good, to the system calls that a made machine and

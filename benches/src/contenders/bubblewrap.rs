@@ -29,8 +29,8 @@ impl Bubblewrap {
 }
 
 impl Contender for Bubblewrap {
-    fn name(&self) -> &'static str {
-        "bubblewrap"
+    fn name(&self) -> String {
+        "bubblewrap".into()
     }
 
     fn time_to_first_output(&mut self) -> Result<Duration> {

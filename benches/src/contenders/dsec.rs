@@ -6,17 +6,13 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
+use dsec_protocol::ByteSize;
+use dsec_protocol::api::{Kind, Spec};
 use tempfile::TempDir;
 
 use super::Contender;
 use crate::busybox;
 use crate::process::{self, Process};
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    Container,
-    Microvm,
-}
 
 /// Whether the daemon prepares sandboxes before they are asked for.
 #[derive(Clone, Copy, PartialEq)]
@@ -51,12 +47,21 @@ impl Dsec {
 
     /// `dsec run` or `dsec create`, for a sandbox of `image`.
     pub fn sandbox(&self, verb: &str, image: &str) -> Command {
-        let kind = match self.kind {
-            Kind::Container => "container",
-            Kind::Microvm => "microvm",
-        };
+        let kind = self.kind.to_string();
         let memory = format!("{}M", busybox::MEMORY_MIB);
-        self.dsec(&[verb, "--kind", kind, "--image", image, "--memory", &memory])
+        self.dsec(&[verb, "--kind", &kind, "--image", image, "--memory", &memory])
+    }
+
+    /// The same sandbox as [`Self::sandbox`] gives for the newest image.
+    pub fn spec(&self) -> Spec {
+        let mut spec = Spec::default();
+        (spec.kind, spec.image) = (Some(self.kind), Some(self.newest_image()));
+        spec.limits.memory = ByteSize::mib(busybox::MEMORY_MIB);
+        spec
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.home.path().join("dsecd.sock")
     }
 
     fn dsec(&self, arguments: &[&str]) -> Command {
@@ -71,10 +76,10 @@ impl Dsec {
 }
 
 impl Contender for Dsec {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> String {
         match self.spares {
-            Spares::Default => "dsec",
-            Spares::None => "dsec, spares = 0",
+            Spares::Default => "dsec run".into(),
+            Spares::None => "dsec run, spares = 0".into(),
         }
     }
 
@@ -84,7 +89,7 @@ impl Contender for Dsec {
 
     /// Each microVM gets an image that the daemon has never run, as most do in training.
     fn prepare(&mut self) -> Result<()> {
-        if self.images == 0 || self.kind == Kind::Microvm {
+        if self.images == 0 || self.kind == Kind::MicroVm {
             self.images += 1;
             let root = busybox::root()?;
             process::run(

@@ -2,6 +2,7 @@
 
 mod bubblewrap;
 mod dsec;
+mod dsec_client;
 mod qemu;
 mod runc;
 
@@ -10,13 +11,14 @@ use std::time::Duration;
 use anyhow::Result;
 
 pub use bubblewrap::Bubblewrap;
-pub use dsec::{Dsec, Kind, Spares};
+pub use dsec::{Dsec, Spares};
+pub use dsec_client::DsecClient;
 pub use qemu::Qemu;
 pub use runc::Runc;
 
 /// A way to run a command in a sandbox. Dropping one leaves nothing behind.
 pub trait Contender {
-    fn name(&self) -> &'static str;
+    fn name(&self) -> String;
 
     /// Whether the targets apply to it.
     fn is_ours(&self) -> bool {

@@ -88,8 +88,8 @@ fn initramfs() -> Result<File> {
 }
 
 impl Contender for Qemu {
-    fn name(&self) -> &'static str {
-        "QEMU microvm"
+    fn name(&self) -> String {
+        "QEMU microvm".into()
     }
 
     fn time_to_first_output(&mut self) -> Result<Duration> {

@@ -51,8 +51,8 @@ impl Runc {
 }
 
 impl Contender for Runc {
-    fn name(&self) -> &'static str {
-        "runc"
+    fn name(&self) -> String {
+        "runc".into()
     }
 
     fn time_to_first_output(&mut self) -> Result<Duration> {

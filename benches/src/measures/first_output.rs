@@ -36,6 +36,7 @@ pub fn compare(
     times.iter_mut().for_each(|times| times.sort());
 
     println!("From spawning the program to the first byte of `echo` in a new BusyBox sandbox.");
+    println!("The Rust client starts no program, and is timed from its create call.");
     println!("n = {samples} each after one warm-up, interleaved in random order.");
     println!("Each start waits for a quiet host; {unsettled} gave up waiting.\n");
     println!("| | p50 ms | p99 ms | p50 / {}'s | Target |", contenders[0].name());

@@ -4,7 +4,7 @@
 //! later daemon reads, must stay as they are.
 
 use dsec_protocol::Error;
-use dsec_snapshot::Layout;
+use dsec_snapshot::{Layout, WorkingSet};
 use dsec_vmm::{MachineState, Placement, Shape};
 use serde::{Deserialize, Serialize};
 
@@ -22,8 +22,9 @@ pub struct Commission<State = Box<MachineState>> {
 pub enum Order<State = Box<MachineState>> {
     /// Carries the kernel and the initramfs.
     Boot(Shape),
-    /// Carries the pool. [`Notice::Mapped`] comes first.
-    Restore { state: State, layout: Layout },
+    /// Carries the pool. [`Notice::Mapped`] comes first. Without a working set, the clone is
+    /// made so that its own can be observed.
+    Restore { state: State, layout: Layout, working_set: Option<WorkingSet> },
 }
 
 /// What to do with the machine.

@@ -2,43 +2,24 @@
 //! for each shape of machine, booted on first use and kept in the store.
 
 use std::collections::HashMap;
-use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Instant;
 
-use dsec_agent::api::Request;
-use dsec_agent::context::Context;
 use dsec_layerfs::{ErrorKind, SparseDisk, Store};
 use dsec_protocol::api::Limits;
 use dsec_protocol::{Error, Result};
-use dsec_snapshot::{Layout, Pager, Pool, Snapshot};
+use dsec_snapshot::{Layout, Pager, Pool, Snapshot, WorkingSet};
 use dsec_vmm::linux::Kernel;
 use dsec_vmm::{MachineState, Shape};
-use serde::{Deserialize, Serialize};
 
+use super::boot::{Saved, boot};
 use super::boot_files::{self, COMMAND_LINE, MODULES};
-use super::orders::Order;
-use super::remote::Vmm;
-use crate::cell::{AGENT_SOCKET, Cell};
-use crate::cgroup::Cgroup;
-use crate::disks::BlankDisks;
-use crate::guest::call_agent;
+use super::rehearsal::rehearse;
+use crate::cell::Cells;
 use crate::{AGENT, IntoCallError, Settings, doctor, lock};
 
 const PREFIX: &str = "template-";
-
-/// A boot takes a second or two on hardware, and minutes on a busy emulator.
-const BOOT_PATIENCE: Duration = Duration::from_secs(240);
-const BOOT_POLL: Duration = Duration::from_millis(100);
-
-/// What is saved beside a template's memory.
-#[derive(Serialize, Deserialize)]
-struct Saved {
-    state: Box<MachineState>,
-    disk: SparseDisk,
-}
 
 pub struct Template {
     pub name: String,
@@ -46,6 +27,8 @@ pub struct Template {
     pub disk: SparseDisk,
     pub layout: Layout,
     pub pool: Arc<Pool>,
+    /// Unset until the rehearsal has found it.
+    pub working_set: OnceLock<WorkingSet>,
     damaged: AtomicBool,
 }
 
@@ -65,8 +48,7 @@ pub struct Templates {
     family: String,
     store: Store,
     pager: Arc<Pager>,
-    directories: PathBuf,
-    cgroups: Cgroup,
+    cells: Cells,
     open: Mutex<HashMap<String, Arc<Template>>>,
     /// Held while a template is loaded, booted or removed. Open ones are used meanwhile.
     making: Mutex<()>,
@@ -74,13 +56,7 @@ pub struct Templates {
 }
 
 impl Templates {
-    pub fn new(
-        settings: &Settings,
-        store: &Store,
-        pager: Arc<Pager>,
-        directories: &Path,
-        cgroups: &Cgroup,
-    ) -> Self {
+    pub fn new(settings: &Settings, store: &Store, pager: Arc<Pager>, cells: Cells) -> Self {
         let kernel = boot_files::find_kernel(settings.kernel.as_deref());
         let layer_window = settings.layer_window.0;
         let host = rustix::system::uname();
@@ -98,8 +74,7 @@ impl Templates {
             family: format!("{PREFIX}{:.16}", blake3::hash(ingredients.as_bytes()).to_hex()),
             store: store.clone(),
             pager,
-            directories: directories.to_owned(),
-            cgroups: cgroups.clone(),
+            cells,
             open: Mutex::default(),
             making: Mutex::default(),
             boots: AtomicU64::new(0),
@@ -136,14 +111,7 @@ impl Templates {
                 Err(error) => tracing::warn!(name, %error, "booting a template again"),
             }
         }
-        let kernel = self.kernel()?;
-        // A damaged one goes first, or the new one would share its bad chunks.
-        Snapshot::remove(&self.store, &name).or_fail()?;
-        let snapshot = self.boot(&name, shape, limits).map_err(|mut error| {
-            error.message = format!("cannot boot {}: {error}", kernel.path().display());
-            error
-        })?;
-        self.keep(&name, &snapshot)
+        self.make(&name, shape, limits)
     }
 
     /// The template of a guest that an earlier daemon started.
@@ -183,64 +151,50 @@ impl Templates {
     }
 
     fn load(&self, name: &str) -> Result<Option<Arc<Template>>> {
-        Snapshot::open(&self.store, name).or_fail()?.map(|it| self.keep(name, &it)).transpose()
+        let Some(snapshot) = Snapshot::open(&self.store, name).or_fail()? else { return Ok(None) };
+        Ok(Some(self.keep(self.unpack(name, &snapshot)?)))
     }
 
-    fn keep(&self, name: &str, snapshot: &Snapshot) -> Result<Arc<Template>> {
+    fn make(&self, name: &str, shape: Shape, limits: Limits) -> Result<Arc<Template>> {
+        let (began, kernel) = (Instant::now(), self.kernel()?);
+        // A damaged one goes first, or the new one would share its bad chunks.
+        Snapshot::remove(&self.store, name).or_fail()?;
+        self.boots.fetch_add(1, Ordering::Relaxed);
+        let make = || {
+            let (memory, saved) = boot(kernel, shape, limits.disk, &self.cells)?;
+            let saved = rmp_serde::to_vec_named(&saved).map_err(Error::platform)?;
+            let snapshot = Snapshot::save(&self.store, name, &memory, &saved).or_fail()?;
+            let template = self.unpack(name, &snapshot)?;
+            let working_set = rehearse(&template, &self.pager, &self.cells)?;
+            snapshot.save_working_set(&self.store, name, &working_set).or_fail()?;
+            let _ = template.working_set.set(working_set);
+            Ok(template)
+        };
+        let template = make().map_err(|mut error: Error| {
+            let _ = Snapshot::remove(&self.store, name);
+            error.message = format!("cannot boot {}: {error}", kernel.path().display());
+            error
+        })?;
+        tracing::info!(name, took = ?began.elapsed(), "booted a template");
+        Ok(self.keep(template))
+    }
+
+    fn unpack(&self, name: &str, snapshot: &Snapshot) -> Result<Arc<Template>> {
         let Saved { state, disk } =
             rmp_serde::from_slice(snapshot.state()).map_err(Error::platform)?;
-        let template = Arc::new(Template {
+        Ok(Arc::new(Template {
             name: name.to_owned(),
             state,
             disk,
             layout: snapshot.layout().clone(),
             pool: self.pager.pool(snapshot).or_fail()?,
+            working_set: snapshot.working_set().cloned().map_or_else(OnceLock::new, OnceLock::from),
             damaged: AtomicBool::new(false),
-        });
-        lock(&self.open).insert(name.to_owned(), template.clone());
-        Ok(template)
+        }))
     }
 
-    fn boot(&self, name: &str, shape: Shape, limits: Limits) -> Result<Snapshot> {
-        let began = Instant::now();
-        let [kernel, initramfs] = boot_files::build(self.kernel()?)?;
-        let mut cell = Cell::create(&self.directories, &self.cgroups).or_fail()?;
-        let disk = BlankDisks::default().make(limits.disk, &cell.directory)?;
-        let vmm = Vmm::launch(
-            &mut cell,
-            Order::Boot(shape),
-            &disk,
-            &[kernel.as_fd(), initramfs.as_fd()],
-        )?;
-        drop((kernel, initramfs));
-        vmm.await_ready()?;
-        vmm.run(&[])?;
-        self.boots.fetch_add(1, Ordering::Relaxed);
-        let settled = tokio::time::timeout(BOOT_PATIENCE, settle(&cell));
-        if !matches!(tokio::runtime::Handle::current().block_on(settled), Ok(Ok(()))) {
-            return Err(vmm.give_up());
-        }
-
-        let memory =
-            tempfile::tempfile_in(&cell.directory).cannot("save the template").or_fail()?;
-        let saved =
-            Saved { state: vmm.save(&memory)?, disk: SparseDisk::from_file(&disk).or_fail()? };
-        drop(cell);
-        let saved = rmp_serde::to_vec_named(&saved).map_err(Error::platform)?;
-        let snapshot = Snapshot::save(&self.store, name, &memory, &saved).or_fail()?;
-        tracing::info!(name, took = ?began.elapsed(), "booted a template");
-        Ok(snapshot)
+    fn keep(&self, template: Arc<Template>) -> Arc<Template> {
+        lock(&self.open).insert(template.name.clone(), template.clone());
+        template
     }
-}
-
-/// Waits until the agent is up and at rest. Until it listens, the guest refuses connections.
-async fn settle(cell: &Cell) -> Result<()> {
-    while call_agent(cell.connect(AGENT_SOCKET).or_fail()?)?
-        .call(&Request::Settle {})
-        .await
-        .is_err()
-    {
-        tokio::time::sleep(BOOT_POLL).await;
-    }
-    Ok(())
 }

@@ -49,7 +49,8 @@ struct VmmProcess {
 
 impl VmmProcess {
     fn build(daemon: &UnixStream) -> Result<Self> {
-        let (Commission { uid, order }, mut descriptors): (Commission, _) = link::receive(daemon).or_fail()?;
+        let (Commission { uid, order }, mut descriptors): (Commission, _) =
+            link::receive(daemon).or_fail()?;
         let more = descriptors.split_off(descriptors.len().min(3));
         let [disk, vsock, listener] = link::exactly(descriptors).or_fail()?;
         let userfault = Userfault::new().or_fail()?;
@@ -63,12 +64,16 @@ impl VmmProcess {
                 let boot = Boot { kernel, initramfs, cmdline: COMMAND_LINE.to_owned() };
                 (Machine::boot(shape, backends, boot), None)
             }
-            Order::Restore { state, layout } => {
+            Order::Restore { state, layout, working_set } => {
                 let [pool] = link::exactly(more).or_fail()?;
+                let userfault = if working_set.is_some() { userfault } else { userfault.exact() };
                 let ram = Mapping::restore(&layout, pool.into(), &userfault).or_fail()?;
                 let paging = (ram.as_ptr().addr() as u64, userfault);
                 announce(daemon, &paging).or_fail()?;
-                (Machine::restore(&state, ram, backends), Some(paging))
+                let working_set = working_set.unwrap_or_default();
+                ram.populate(&working_set);
+                let machine = Machine::restore(&state, ram, backends);
+                (machine.inspect(|machine| machine.premap(&working_set)), Some(paging))
             }
         };
         let machine = machine.map_err(Error::platform)?;

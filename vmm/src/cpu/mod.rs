@@ -10,12 +10,16 @@ mod run;
 mod state;
 mod topology;
 
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
 pub use cpuid::CpuModel;
 pub use entry::KernelEntry;
 pub use gate::Stopper;
+use kvm_bindings::{KVMIO, kvm_pre_fault_memory};
 use kvm_ioctls::{Kvm, VcpuFd};
 pub use state::VcpuState;
 
@@ -88,6 +92,25 @@ impl Vcpus {
     /// time stamp counters.
     pub fn restore(&self, states: &[VcpuState]) -> Result<(), Error> {
         self.vcpus.iter().zip(states).try_for_each(|(vcpu, state)| state.restore(&lock(&vcpu.fd)))
+    }
+
+    /// All vCPUs share one set of tables, so the first one fills them.
+    #[allow(unsafe_code)]
+    pub fn premap(&self, range: Range<u64>) -> io::Result<()> {
+        const KVM_PRE_FAULT_MEMORY: libc::Ioctl = libc::_IOWR::<kvm_pre_fault_memory>(KVMIO, 0xd5);
+        let vcpu = lock(&self.vcpus[0].fd);
+        let mut rest = kvm_pre_fault_memory {
+            gpa: range.start,
+            size: range.end - range.start,
+            ..Default::default()
+        };
+        while rest.size > 0 {
+            // SAFETY: the argument has the type that the request names. KVM moves it past what is done.
+            if unsafe { libc::ioctl(vcpu.as_raw_fd(), KVM_PRE_FAULT_MEMORY, &raw mut rest) } < 0 {
+                return Err(io::Error::last_os_error());
+            }
+        }
+        Ok(())
     }
 
     pub fn resume(&self) {
