@@ -14,9 +14,9 @@ need_cargo() {
 build() {
     local profile=${DSEC_PROFILE:-release}
     need_cargo
-    cargo build --manifest-path "$repo/Cargo.toml" --target-dir "$target" --profile "$profile" \
+    env -C "$repo" cargo build --target-dir "$target" --profile "$profile" \
         "${@/#/--package=}" </dev/null >&2 || die "the build failed"
-    export DSEC_BIN_DIR=$target/${profile/#dev/debug}
+    export DSEC_BIN_DIR=$profiles/${profile/#dev/debug}
 }
 
 use_guest_kernel() {

@@ -5,6 +5,9 @@ repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 target=$(realpath -m "${CARGO_TARGET_DIR:-$repo/target}")
 # shellcheck disable=SC2034 # Used by the scripts that source this one.
 fixtures=$target/fixtures
+# Where cargo puts each profile, since .cargo/config.toml names the target.
+# shellcheck disable=SC2034 # The scripts that source this use it.
+profiles=$target/x86_64-unknown-linux-gnu
 
 # Debian leaves these off an ordinary user's PATH, and mkfs.ext4 and depmod live there.
 PATH=$PATH:/usr/sbin:/sbin
