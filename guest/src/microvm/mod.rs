@@ -109,8 +109,7 @@ impl Backend for MicroVms {
         cell.cgroup.limit(memory, shape.cpus, VMM_THREADS + u32::from(shape.cpus)).or_fail()?;
 
         let disk = disks::copy(&template.disk, &cell.directory)?;
-        let order =
-            Order::Restore { state: &*template.state, layout: template.layout.clone() };
+        let order = Order::Restore { state: &*template.state, layout: template.layout.clone() };
         let pool = template.pool.read_only().or_fail()?;
         let vmm = Vmm::launch(cell, order, &disk, &[pool.as_fd()])?;
         let microvm = self.serve(cell, vmm, template)?;

@@ -49,7 +49,8 @@ struct VmmProcess {
 
 impl VmmProcess {
     fn build(daemon: &UnixStream) -> Result<Self> {
-        let (Commission { uid, order }, mut descriptors): (Commission, _) = link::receive(daemon).or_fail()?;
+        let (Commission { uid, order }, mut descriptors): (Commission, _) =
+            link::receive(daemon).or_fail()?;
         let more = descriptors.split_off(descriptors.len().min(3));
         let [disk, vsock, listener] = link::exactly(descriptors).or_fail()?;
         let userfault = Userfault::new().or_fail()?;
