@@ -29,7 +29,7 @@ use_debian_tar() {
     export DSEC_TEST_DEBIAN
 }
 
-# Importing Debian would take minutes in the lab, so tests copy a store that already holds it as `debian`.
+# Importing Debian would take minutes in the lab, so tests copy a store that already holds `debian` and `host`.
 # It is made anew each time, since it must be the work of the dsec under test.
 use_debian_store() {
     local home=$fixtures/store-home status=0
@@ -38,6 +38,7 @@ use_debian_store() {
     [[ ! -S $home/dsecd.sock ]] || as_root "${dsec[@]}" shutdown --destroy >&2 || true
     as_root rm -rf --one-file-system "$home"
     as_root "${dsec[@]}" image import "$DSEC_TEST_DEBIAN" debian >&2 || status=$?
+    as_root "${dsec[@]}" run --kind container -- true >&2 || status=$?
     as_root "${dsec[@]}" shutdown --destroy >&2 || status=$?
     # The lab reads the host's files as the user who started it.
     as_root chown -Rh "$EUID" "$home"

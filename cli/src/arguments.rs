@@ -36,6 +36,7 @@ pub enum Subcommands {
     Create(SandboxOptions),
     /// Run a command in a sandbox
     Exec {
+        /// The sandbox, as `dsec create` or `dsec ls` prints it
         id: SandboxId,
         #[command(flatten)]
         context: Context,
@@ -86,7 +87,12 @@ pub enum Subcommands {
 #[derive(Subcommand)]
 pub enum ImageCommand {
     /// Make an image of a root directory or tar, an OCI layout or a `docker save` archive
-    Import { source: PathBuf, name: String },
+    Import {
+        /// A path, or - for standard input
+        source: PathBuf,
+        /// What to call it, such as python or tools:3
+        name: String,
+    },
     /// List images
     Ls(Format),
     /// Remove images. Sandboxes that run them go on

@@ -14,11 +14,13 @@ mod output;
 mod session;
 mod terminal;
 
+use std::error::Error as _;
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
+use clap::error::{ContextKind, ErrorKind};
 use dsec_protocol::{Error, ErrorCode};
 
 /// As for `timeout` and Docker: `dsec` itself failed, so this is no command's exit code.
@@ -36,6 +38,12 @@ fn main() -> ExitCode {
     }
     ExitCode::from(match arguments::Cli::try_parse_from(arguments) {
         Ok(cli) => commands::run(cli.command).unwrap_or_else(|error| report(&error)),
+        // The parser's own message has the cure, so it needs no pointer to the help.
+        Err(error) if error.kind() == ErrorKind::ValueValidation => {
+            let option = error.get(ContextKind::InvalidArg).map(ToString::to_string);
+            let option = option.as_deref().and_then(|it| it.split(' ').next()).unwrap_or_default();
+            report(&Error::invalid(format!("{option}: {}", error.source().unwrap_or(&error))))
+        }
         Err(error) => {
             let _ = error.print();
             if error.use_stderr() { FAILED } else { 0 }

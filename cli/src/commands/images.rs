@@ -1,7 +1,12 @@
 //! `dsec image`.
 
+use std::fs::{self, File};
+use std::io::{self, IsTerminal};
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
 use dsec_protocol::api::Image;
-use dsec_protocol::{Error, Result};
+use dsec_protocol::{Client, Error, Result};
 
 use super::report_each;
 use crate::arguments::ImageCommand;
@@ -12,13 +17,7 @@ pub async fn run(command: ImageCommand) -> Result<u8> {
     let client = connect().await?;
     match command {
         ImageCommand::Import { source, name } => {
-            // The daemon has another directory and other descriptors, so /dev/stdin is not ours.
-            let resolved = std::fs::canonicalize(&source).map_err(|error| {
-                Error::invalid(format!(
-                    "cannot import {source:?}: {error}; name a file or a directory"
-                ))
-            })?;
-            let image = client.import_image(&resolved, &name).await?;
+            let image = import(&client, &source, &name).await?;
             let layers = if image.layers == 1 { "layer" } else { "layers" };
             output::line(format!("{}: {} in {} {layers}", image.name, image.size, image.layers))?;
         }
@@ -45,4 +44,29 @@ pub async fn run(command: ImageCommand) -> Result<u8> {
         }
     }
     Ok(0)
+}
+
+async fn import(client: &Client, source: &Path, name: &str) -> Result<Image> {
+    let source = if source == Path::new("-") { Path::new("/dev/stdin") } else { source };
+    let cannot = |cure: &'static str| {
+        move |error: io::Error| Error::invalid(format!("cannot import {source:?}: {error}; {cure}"))
+    };
+    // The daemon has another directory and other descriptors.
+    if let Some(path) = fs::canonicalize(source).ok().filter(|it| it.is_file() || it.is_dir()) {
+        return client.import_image(&path, name).await;
+    }
+    let mut stream = File::open(source)
+        .and_then(
+            |it| if it.is_terminal() { Err(io::Error::other("it is a terminal")) } else { Ok(it) },
+        )
+        .map_err(cannot("name a file or a directory, or pipe an archive to `-`"))?;
+    // Only this process can read its pipe. The copy has no name, so nothing can leave it behind.
+    let copy = tempfile::tempfile()
+        .and_then(|mut copy| io::copy(&mut stream, &mut copy).map(|_| copy))
+        .map_err(cannot("a pipe is first copied to TMPDIR, which needs room for it"))?;
+    let path = format!("/proc/{}/fd/{}", std::process::id(), copy.as_raw_fd());
+    client.import_image(Path::new(&path), name).await.map_err(|mut error| {
+        error.message = error.message.replace(&path, &source.to_string_lossy());
+        error
+    })
 }

@@ -23,8 +23,11 @@ pub async fn create_all(
     let count = options.count;
     let mut spec = options.into_spec();
     spec.ephemeral = ephemeral;
+    let mut fell_back = false;
     if spec.kind.is_none() {
-        spec.kind = Some(choose_kind(client).await?);
+        let host = client.host().await?;
+        fell_back = host.default_kind.is_none() && host.unavailable.contains_key(&Kind::MicroVm);
+        spec.kind = fell_back.then_some(Kind::Container);
     }
     let mut creates = JoinSet::new();
     for _ in 0..count {
@@ -36,22 +39,12 @@ pub async fn create_all(
         for id in results.iter().flatten() {
             let _ = client.remove(id).await;
         }
+    } else if fell_back {
+        output::note(
+            "using a container, because this host cannot run a microVM; `dsec doctor` says why",
+        );
     }
     results.into_iter().collect()
-}
-
-async fn choose_kind(client: &Client) -> Result<Kind> {
-    let host = client.host().await?;
-    Ok(match host.default_kind {
-        Some(kind) => kind,
-        None if host.unavailable.contains_key(&Kind::MicroVm) => {
-            output::note(
-                "using a container, because this host cannot run a microVM; `dsec doctor` says why",
-            );
-            Kind::Container
-        }
-        None => Kind::MicroVm,
-    })
 }
 
 pub async fn list(quiet: bool, format: Format) -> Result<u8> {

@@ -1,0 +1,104 @@
+//! A command's input and output.
+
+use dsec_protocol::mux::{Call, Event};
+use dsec_protocol::{Command, Control, Outcome};
+
+use super::Suite;
+use crate::support::census::{allocated, number, proc_file};
+use crate::support::home::DSEC;
+use crate::support::process::Drive;
+use crate::support::{block_on, noise};
+
+cases![
+    bytes_arrive_exactly_and_text_is_decoded_across_writes,
+    five_megabytes_pass_through_cat_unchanged,
+    input_and_output_flow_while_the_command_runs,
+    without_input_a_command_reads_end_of_file,
+    a_command_that_ignores_its_input_still_ends,
+    cut_output_keeps_its_head_and_tail_and_is_declared,
+    yes_is_cut_at_the_limit_and_costs_the_host_nothing,
+    a_reader_that_never_reads_holds_up_only_its_own_call,
+    a_reader_that_has_had_enough_ends_the_command,
+];
+
+fn bytes_arrive_exactly_and_text_is_decoded_across_writes(suite: &Suite) {
+    let sandbox = suite.shared();
+    let script = r"printf 'a\377\000b\342'; sleep .2; printf '\202\254'";
+    assert_eq!(sandbox.exec("", script).finish().exits_with(0).stdout, b"a\xff\0b\xe2\x82\xac");
+    assert_eq!(sandbox.exec("--json", script).json()["stdout"], "a\u{fffd}\0b€");
+}
+
+fn five_megabytes_pass_through_cat_unchanged(suite: &Suite) {
+    let bytes = noise(5_000_000);
+    let mut cat = suite.shared().exec("-i", "cat").start();
+    cat.send(&bytes);
+    assert!(cat.finish().exits_with(0).stdout == bytes);
+}
+
+fn input_and_output_flow_while_the_command_runs(suite: &Suite) {
+    let script = "while read -r word; do echo got $word; echo $word >&2; done; echo end";
+    let mut echo = suite.shared().exec("-i", script).start();
+    for word in ["one", "two"] {
+        echo.send(format!("{word}\n"));
+        echo.expect(&format!("got {word}\n"));
+    }
+    let finished = echo.finish().exits_with(0);
+    assert_eq!((finished.text(), finished.stderr), ("end\n".into(), "one\ntwo\n".into()));
+}
+
+fn without_input_a_command_reads_end_of_file(suite: &Suite) {
+    let finished = suite.shared().exec("", "cat; echo done").start().wait();
+    assert_eq!(finished.exits_with(0).text(), "done\n");
+}
+
+fn a_command_that_ignores_its_input_still_ends(suite: &Suite) {
+    let (sandbox, client) = (suite.shared(), suite.home.client());
+    sandbox.exec("-i", "exit 4").start().wait().exits_with(4);
+    let output = block_on(client.exec(&sandbox.id, Command::script("head -c 1"), &[7; 2 << 20]));
+    assert_eq!(output.unwrap().stdout, [7]);
+}
+
+fn cut_output_keeps_its_head_and_tail_and_is_declared(suite: &Suite) {
+    let finished = suite.shared().exec("--max-output 12", "seq 1 20000; exit 3").finish();
+    let finished = finished.exits_with(3).says(&["108882 bytes", "stdout", "--max-output"]);
+    assert_eq!(finished.text(), "1\n2\n3\n20000\n");
+}
+
+fn yes_is_cut_at_the_limit_and_costs_the_host_nothing(suite: &Suite) {
+    let (sandbox, daemon) = (suite.shared(), suite.home.host().pid);
+    let memory = || number(&proc_file(daemon, "status"), "RssAnon") << 10;
+    let (memory_before, disk_before) = (memory(), allocated(suite.home.path().join("guests")));
+    // Long lines, or the lab would spend its time in `yes`. The default limit is 64 MiB.
+    let script = "yes $(printf %4095s y) | dd bs=64k count=1040 iflag=fullblock 2>/dev/null";
+    let finished = sandbox.exec("", script).finish().exits_with(0);
+    assert_eq!(finished.says(&["1048576 bytes were cut"]).stdout.len(), 64 << 20);
+    assert!(memory() < memory_before + (16 << 20));
+    assert_eq!(allocated(suite.home.path().join("guests")), disk_before);
+
+    let report = sandbox.exec("--json --max-output 4K --timeout 2s", "yes").json();
+    assert_eq!(report["outcome"], "timed_out");
+    assert_eq!(report["stdout"].as_str().unwrap().len(), 4096);
+    assert!(report["truncated"]["stdout"].as_u64().unwrap() > 0);
+}
+
+fn a_reader_that_never_reads_holds_up_only_its_own_call(suite: &Suite) {
+    let (sandbox, client) = (suite.shared(), suite.home.client());
+    block_on(async {
+        let flood = Command::script("cat /dev/zero");
+        let Call { controller, mut events, .. } = client.start(&sandbox.id, flood).await.unwrap();
+        assert!(matches!(events.next().await, Event::Output(..)));
+        let other = Command::script("head -c 2000000 /dev/zero");
+        assert_eq!(client.exec(&sandbox.id, other, b"").await.unwrap().stdout.len(), 2_000_000);
+
+        controller.send(Control::Signal(9)).await;
+        let exit = events.reply().await.unwrap().into_exit().unwrap();
+        assert_eq!((exit.outcome, exit.truncated.stdout), (Outcome::Signalled { signal: 9 }, 0));
+    });
+}
+
+fn a_reader_that_has_had_enough_ends_the_command(suite: &Suite) {
+    let pipeline = r#"{ "$0" exec "$1" -- yes; echo $? >&2; } | head -n 2"#;
+    let mut shell = suite.home.command("sh");
+    let finished = shell.args(["-c", pipeline, DSEC, suite.shared().id.as_str()]).finish();
+    assert_eq!((finished.text(), finished.stderr), ("y\ny\n".into(), "141\n".into()));
+}

@@ -1,0 +1,117 @@
+//! The daemon and the sandboxes that the cases use.
+
+use std::fs;
+use std::process::Command;
+
+use dsec_protocol::api::{Kind, Spec};
+use dsec_protocol::{ByteSize, Outcome, SandboxId};
+use serde_json::json;
+
+use crate::support::block_on;
+use crate::support::home::Home;
+use crate::support::process::Drive;
+
+const MEMORY: ByteSize = ByteSize::mib(256);
+const DISK: ByteSize = ByteSize::mib(64);
+
+/// The job of the sandbox that the cases share.
+const SHARED: &str = "shared";
+
+pub struct Suite {
+    pub kind: Kind,
+    /// It has the images `busybox`, `debian` and `host`.
+    pub home: Home,
+}
+
+impl Suite {
+    pub fn new(kind: Kind) -> Self {
+        let store = std::env::var_os("DSEC_TEST_STORE").expect("run this with ./dev test");
+        let home = Home::new();
+        fs::create_dir(home.path()).unwrap();
+        home.command("cp").arg("-r").arg(store).arg("home/store").succeeds();
+        home.import("busybox", &[], &json!({}));
+        Self { kind, home }
+    }
+
+    pub fn spec(&self, image: &str) -> Spec {
+        let mut spec = Spec::default();
+        (spec.kind, spec.image) = (Some(self.kind), Some(image.to_owned()));
+        (spec.limits.memory, spec.limits.disk) = (MEMORY, DISK);
+        spec
+    }
+
+    /// `dsec run` or `dsec create`, for the same shape as [`Self::spec`].
+    pub fn dsec(&self, verb: &str, options: &str) -> Command {
+        let kind = self.kind;
+        self.home.dsec(&format!("{verb} --kind {kind} --memory {MEMORY} --disk {DISK} {options}"))
+    }
+
+    /// `dsec run` of a shell script.
+    pub fn run(&self, options: &str, script: &str) -> Command {
+        let mut command = self.dsec("run", options);
+        command.args(["--", "sh", "-c", script]);
+        command
+    }
+
+    /// A sandbox that is removed when it is dropped.
+    pub fn create(&self, options: &str) -> Sandbox<'_> {
+        let id = self.dsec("create", options).succeeds().trim().parse().unwrap();
+        Sandbox { home: &self.home, id, keep: false }
+    }
+
+    /// A sandbox of `busybox` in which other cases have left files.
+    pub fn shared(&self) -> Sandbox<'_> {
+        let mut all = self.home.sandboxes().into_iter();
+        let found = all.find(|it| it.job.as_deref() == Some(SHARED) && it.failure.is_none());
+        let sandbox = found.unwrap_or_else(|| {
+            let mut spec = self.spec("busybox");
+            spec.job = Some(SHARED.to_owned());
+            block_on(self.home.client().create(spec)).unwrap()
+        });
+        Sandbox { home: &self.home, id: sandbox.id, keep: true }
+    }
+}
+
+pub struct Sandbox<'a> {
+    home: &'a Home,
+    pub id: SandboxId,
+    keep: bool,
+}
+
+impl Sandbox<'_> {
+    /// `dsec exec` of a shell script.
+    pub fn exec(&self, options: &str, script: &str) -> Command {
+        let mut command = self.home.dsec(&format!("exec {options} {} -- sh -c", self.id));
+        command.arg(script);
+        command
+    }
+
+    /// The output of a script that must succeed.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        let command = dsec_protocol::Command::argv(["sh", "-ec", script]);
+        let output = block_on(self.home.client().exec(&self.id, command, b"")).unwrap();
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into_owned());
+        let success = Outcome::Exited { exit_code: 0 };
+        assert_eq!(output.exit.outcome, success, "{script}\n{stdout}\n{stderr}");
+        stdout
+    }
+
+    /// `dsec cp`, with `@` in place of the id.
+    pub fn cp(&self, places: &str) -> Command {
+        self.home.dsec(&format!("cp {}", places.replace('@', self.id.as_str())))
+    }
+
+    pub fn inspect(&self) -> dsec_protocol::api::Sandbox {
+        block_on(self.home.client().inspect(&self.id)).unwrap()
+    }
+}
+
+impl Drop for Sandbox<'_> {
+    fn drop(&mut self) {
+        if !self.keep {
+            self.home.dsec(&format!("rm {}", self.id)).finish();
+        }
+    }
+}

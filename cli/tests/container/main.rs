@@ -1,0 +1,15 @@
+//! The conformance suite on containers, and what holds for containers alone.
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+#[macro_use]
+#[path = "../conformance/mod.rs"]
+mod conformance;
+#[path = "../support/mod.rs"]
+mod support;
+
+mod admission;
+mod isolation;
+
+fn main() -> std::process::ExitCode {
+    conformance::run(dsec_protocol::api::Kind::Container, &[isolation::CASES, admission::CASES])
+}
