@@ -2,12 +2,13 @@
 
 use std::future::pending;
 use std::io;
+use std::rc::Rc;
 use std::time::Duration;
 
 use dsec_protocol::mux::{Channels, Input, Stream};
 use dsec_protocol::{Command, Control, Error, Exit, Limit, Outcome, Progress, Result, Truncated};
 use rustix::process::WaitStatus;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{Instant, sleep};
 
 use crate::api::Actor;
@@ -19,6 +20,16 @@ const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, lib
 
 /// Twice: the first only hands over a line that has no newline.
 const TERMINAL_END_OF_FILE: &[u8] = b"\x04\x04";
+
+/// Tells of each output stream that the caller has closed it.
+#[derive(Default)]
+struct Unwanted([Notify; 2]);
+
+impl Unwanted {
+    fn of(&self, stream: Stream) -> &Notify {
+        &self.0[usize::from(stream == Stream::Stderr)]
+    }
+}
 
 pub async fn run(spawner: &Spawner, command: &Command, channels: Channels) -> Result<Exit> {
     let Channels { input, controls, output } = channels;
@@ -33,10 +44,12 @@ pub async fn run(spawner: &Spawner, command: &Command, channels: Channels) -> Re
         }
     };
 
+    let (stdout, unwanted) = (Rc::new(stdout), Unwanted::default());
+    let terminal = command.terminal.map(|_| stdout.clone());
     let has_ended = watch::Sender::new(false);
     let supervised = async {
         let ending = tokio::select! {
-            ending = supervise(child, command, controls, &stdout) => ending,
+            ending = supervise(child, command, controls, terminal.as_deref(), &unwanted) => ending,
             never = feed(stdin, input, command) => match never {},
         };
         has_ended.send_replace(true);
@@ -47,17 +60,23 @@ pub async fn run(spawner: &Spawner, command: &Command, channels: Channels) -> Re
         });
         (outcome, started.elapsed())
     };
-    let forward = async |end: Option<&End>, stream| {
+    let forward = async |end: Option<Rc<End>>, stream| {
         let ended = async { has_ended.subscribe().wait_for(|ended| *ended).await.is_ok() };
         let Some(end) = end else { return 0 };
-        end.forward(stream, &output, command.output_limit(), ended).await
+        tokio::select! {
+            left_out = end.forward(stream, &output, command.output_limit(), ended) => {
+                end.discard_rest();
+                left_out
+            }
+            // Dropping the end breaks the pipe.
+            () = unwanted.of(stream).notified() => 0,
+        }
     };
     let ((outcome, duration), stdout_cut, stderr_cut) = tokio::join!(
         supervised,
-        forward(Some(&stdout), Stream::Stdout),
-        forward(stderr.as_ref(), Stream::Stderr),
+        forward(Some(stdout), Stream::Stdout),
+        forward(stderr.map(Rc::new), Stream::Stderr),
     );
-    stderr.into_iter().chain([stdout]).for_each(End::discard_rest);
 
     let outcome = outcome.map_err(|error| {
         Error::platform(format!("lost track of the command: {error}"))
@@ -102,7 +121,8 @@ async fn supervise(
     mut child: Child<'_>,
     command: &Command,
     mut controls: mpsc::Receiver<Control>,
-    terminal: &End,
+    terminal: Option<&End>,
+    unwanted: &Unwanted,
 ) -> io::Result<Option<WaitStatus>> {
     let mut timeout = std::pin::pin!(async {
         match command.timeout_ms {
@@ -122,7 +142,12 @@ async fn supervise(
                     asked_to_end |= ENDING_SIGNALS.contains(&signal);
                     child.signal(signal);
                 }
-                Control::Resize(size) => terminal.resize(size),
+                Control::Resize(size) => terminal.iter().for_each(|it| it.resize(size)),
+                Control::CloseOutput(_) if terminal.is_some() => {
+                    asked_to_end = true;
+                    child.signal(libc::SIGHUP);
+                }
+                Control::CloseOutput(stream) => unwanted.of(stream).notify_one(),
                 _ => {}
             },
         }

@@ -6,6 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::mux::Stream;
 use crate::{ByteSize, Error, Result};
 
 /// How much of each output stream a command delivers unless it asks otherwise.
@@ -137,6 +138,9 @@ pub enum Control {
     Signal(i32),
     /// Resizes the terminal.
     Resize(WindowSize),
+    /// Says that nobody reads this stream any more. The command's writes to it then fail, as on any
+    /// broken pipe. On a terminal the command gets `SIGHUP` instead.
+    CloseOutput(Stream),
 }
 
 /// How a command ended.

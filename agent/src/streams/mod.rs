@@ -4,6 +4,7 @@ mod cut;
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::rc::Rc;
 
 use dsec_protocol::WindowSize;
 use dsec_protocol::mux::{Input, MAX_DATA, Outlet, Stream};
@@ -106,7 +107,7 @@ impl End {
     }
 
     /// Keeps reading for a server that the command left behind, which `SIGPIPE` would else kill.
-    pub fn discard_rest(self) {
+    pub fn discard_rest(self: Rc<Self>) {
         tokio::task::spawn_local(async move { while self.read().await.is_some() {} });
     }
 }

@@ -52,15 +52,20 @@ async fn attach(
     }
     let pass_output = async {
         loop {
-            let (written, result) = match events.next().await {
-                Event::Output(stream, bytes) => (sink.write(stream, bytes).await, None),
-                Event::Done(result) => (sink.flush().await, Some(result)),
+            let (written, stream, result) = match events.next().await {
+                Event::Output(stream, bytes) => {
+                    (sink.write(stream, bytes).await, Some(stream), None)
+                }
+                Event::Done(result) => (sink.flush().await, None, Some(result)),
             };
             match written {
                 Ok(()) => {}
-                // As if the command wrote to that pipe itself.
+                // Sending it `SIGPIPE` would not do: Python, for one, ignores that and waits for
+                // a write to fail.
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
-                    controller.send(Control::Signal(Signal::PIPE.as_raw())).await;
+                    if let Some(stream) = stream {
+                        controller.send(Control::CloseOutput(stream)).await;
+                    }
                 }
                 Err(error) => {
                     controller.send(Control::Signal(Signal::KILL.as_raw())).await;

@@ -7,7 +7,7 @@ use super::Suite;
 use crate::support::census::{allocated, number, proc_file};
 use crate::support::home::DSEC;
 use crate::support::process::Drive;
-use crate::support::{block_on, noise};
+use crate::support::{block_on, in_lab, noise};
 
 cases![
     bytes_arrive_exactly_and_text_is_decoded_across_writes,
@@ -68,10 +68,12 @@ fn yes_is_cut_at_the_limit_and_costs_the_host_nothing(suite: &Suite) {
     let (sandbox, daemon) = (suite.shared(), suite.home.host().pid);
     let memory = || number(&proc_file(daemon, "status"), "RssAnon") << 10;
     let (memory_before, disk_before) = (memory(), allocated(suite.home.path().join("guests")));
-    // Long lines, or the lab would spend its time in `yes`. The default limit is 64 MiB.
-    let script = "yes $(printf %4095s y) | dd bs=64k count=1040 iflag=fullblock 2>/dev/null";
-    let finished = sandbox.exec("", script).finish().exits_with(0);
-    assert_eq!(finished.says(&["1048576 bytes were cut"]).stdout.len(), 64 << 20);
+    let (options, limit) = if in_lab() { ("--max-output 4M", 4 << 20) } else { ("", 64 << 20) };
+    // Long lines, or the time would go to `yes`.
+    let blocks = (2 * limit) >> 16;
+    let script = format!("yes $(printf %4095s y) | dd bs=64k count={blocks} iflag=fullblock");
+    let finished = sandbox.exec(options, &script).finish().exits_with(0);
+    assert_eq!(finished.says(&[&format!("{limit} bytes were cut")]).stdout.len(), limit);
     assert!(memory() < memory_before + (16 << 20));
     assert_eq!(allocated(suite.home.path().join("guests")), disk_before);
 
@@ -97,8 +99,16 @@ fn a_reader_that_never_reads_holds_up_only_its_own_call(suite: &Suite) {
 }
 
 fn a_reader_that_has_had_enough_ends_the_command(suite: &Suite) {
-    let pipeline = r#"{ "$0" exec "$1" -- yes; echo $? >&2; } | head -n 2"#;
-    let mut shell = suite.home.command("sh");
-    let finished = shell.args(["-c", pipeline, DSEC, suite.shared().id.as_str()]).finish();
-    assert_eq!((finished.text(), finished.stderr), ("y\ny\n".into(), "141\n".into()));
+    let id = &suite.shared().id;
+    let into_head = |options, script| {
+        let pipeline = r#"{ "$0" exec $1 "$2" -- sh -c "$3"; echo $? >&2; } | head -c 1"#;
+        let mut shell = suite.home.command("sh");
+        let finished = shell.args(["-c", pipeline, DSEC, options, id.as_str(), script]).finish();
+        assert_eq!(finished.text(), "y");
+        finished.stderr
+    };
+    assert_eq!(into_head("", "yes"), "141\n");
+    assert_eq!(into_head("-t", "yes"), "129\n");
+    let ignores_the_signal = "trap '' PIPE; while echo y 2>&-; do :; done; echo failed >&2; exit 3";
+    assert_eq!(into_head("", ignores_the_signal), "failed\n3\n");
 }

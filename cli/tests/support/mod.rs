@@ -43,6 +43,11 @@ pub fn eventually<T: Debug>(mut observe: impl FnMut() -> T, holds: impl Fn(&T) -
     }
 }
 
+/// Where a test's full size would take minutes, it is smaller in the lab.
+pub fn in_lab() -> bool {
+    std::env::var_os("DSEC_LAB").is_some()
+}
+
 /// Bytes that do not compress.
 pub fn noise(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
