@@ -8,7 +8,7 @@ use dsec_protocol::api::Kind;
 use super::Suite;
 use crate::support::census::entries;
 use crate::support::process::{Drive, kill_and_wait};
-use crate::support::{block_on, eventually};
+use crate::support::{block_on, eventually, in_lab};
 
 cases![
     sandboxes_work_on_after_the_daemon_is_killed,
@@ -61,10 +61,10 @@ fn a_sandbox_larger_than_the_budget_is_refused(suite: &Suite) {
 }
 
 fn creates_and_destroys_leak_nothing_even_when_clients_vanish(suite: &Suite) {
-    let rounds: u32 = match (std::env::var_os("DSEC_LAB"), suite.kind) {
-        (None, _) => 200,
-        (Some(_), Kind::Container) => 40,
-        (Some(_), _) => 12,
+    let rounds: u32 = match (in_lab(), suite.kind) {
+        (false, _) => 200,
+        (true, Kind::Container) => 40,
+        (true, _) => 12,
     };
     let (home, spec) = (&suite.home, suite.spec("busybox"));
     // Spares would come and go on their own.

@@ -16,10 +16,11 @@ cases![
 ];
 
 fn a_program_over_the_memory_limit_dies_alone_with_the_cause_named(suite: &Suite) {
-    let (neighbour, sandbox) = (suite.shared(), suite.create("--image busybox"));
+    let (neighbour, sandbox) = (suite.shared(), suite.create("--image host"));
     let mut bystander = sandbox.exec("-i", "echo ready; cat").start();
     bystander.expect("ready");
-    let hog = sandbox.exec("", "dd if=/dev/zero of=/dev/null bs=1024M count=1").finish();
+    let gibibyte = "python3 -c '[bytearray(16 << 20) for _ in range(64)]'";
+    let hog = sandbox.exec("", gibibyte).finish();
     hog.exits_with(137).says(&["ran out of memory", "--memory"]);
 
     bystander.finish().exits_with(0);
