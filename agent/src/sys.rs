@@ -23,12 +23,17 @@ pub fn watch(descriptor: OwnedFd, interest: Interest) -> io::Result<AsyncFd<Owne
     Ok(unsafe { AsyncFd::register_with_interest(descriptor, interest) }?)
 }
 
-/// Forks into the cgroup `group`, and exits the child with what `child` returns.
-pub fn fork_into(group: BorrowedFd<'_>, child: impl FnOnce() -> u8) -> io::Result<Pid> {
+/// Forks into the cgroup `group`, and if `hide_cgroups` a new cgroup namespace. Exits the child with what `child` returns.
+pub fn fork_into(
+    group: BorrowedFd<'_>,
+    hide_cgroups: bool,
+    child: impl FnOnce() -> u8,
+) -> io::Result<Pid> {
+    const CLONE_NEWCGROUP: u64 = 1 << 25;
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
     // SAFETY: zero is the default of every field.
     let mut arguments: libc::clone_args = unsafe { zeroed() };
-    arguments.flags = CLONE_INTO_CGROUP;
+    arguments.flags = CLONE_INTO_CGROUP | if hide_cgroups { CLONE_NEWCGROUP } else { 0 };
     arguments.exit_signal = libc::SIGCHLD.unsigned_abs().into();
     arguments.cgroup = group.as_raw_fd().unsigned_abs().into();
     // SAFETY: this is a plain fork, and the agent has one thread, so the child inherits no held lock.
@@ -42,11 +47,14 @@ pub fn fork_into(group: BorrowedFd<'_>, child: impl FnOnce() -> u8) -> io::Resul
     }
 }
 
-/// In a forked child: closes all but the standard descriptors, and undoes the agent's signal set-up.
-pub fn shed_inheritance() -> io::Result<()> {
+/// In a forked child: closes all but `kept` and the standard descriptors, and undoes the agent's signal set-up.
+pub fn shed_inheritance(kept: BorrowedFd<'_>) -> io::Result<()> {
+    let kept = kept.as_raw_fd();
     // SAFETY: the child never returns to the owners of these descriptors; the set is initialised.
     unsafe {
-        check(libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0))?;
+        // The agent always has descriptors of its own below any that it makes for a child.
+        check(libc::syscall(libc::SYS_close_range, 3, kept - 1, 0))?;
+        check(libc::syscall(libc::SYS_close_range, kept + 1, u32::MAX, 0))?;
         libc::signal(libc::SIGPIPE, libc::SIG_DFL);
         let none: libc::sigset_t = zeroed();
         check(libc::sigprocmask(libc::SIG_SETMASK, &raw const none, ptr::null_mut())).map(drop)

@@ -52,10 +52,10 @@ async fn in_child(
 ) -> Result<()> {
     let job = |account: io::Result<_>| {
         let Err(error) = account.map_err(Error::invalid).and_then(|_| Ok(work()?)) else {
-            return 0;
+            return Ok(0);
         };
         let _ = frame::encode(&error).and_then(|frame| io::stderr().write_all(&frame));
-        1
+        Ok(1)
     };
     let cannot_start = |error: io::Error| match limit_behind(&error) {
         Some(limit) => Error::new(
@@ -86,6 +86,9 @@ async fn in_child(
     }
     if child.wait().await.map_err(Error::platform)?.exit_status() == Some(0) {
         return Ok(());
+    }
+    if let Some(failure) = child.set_up_failure() {
+        return Err(Error::platform(format!("cannot start the copy: {failure}")));
     }
     let report = stderr.map(|stderr| stderr.read_buffered()).unwrap_or_default();
     Err(frame::read_blocking(&mut report.as_slice()).unwrap_or_else(|_| {

@@ -1,7 +1,7 @@
 //! Finding the daemon, or starting one.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -87,25 +87,29 @@ fn named_socket() -> Result<Option<PathBuf>> {
 }
 
 fn start_daemon(home: &Home) -> Result<()> {
-    let log = File::options().create(true).append(true).mode(0o600).open(home.log());
-    let start = || -> io::Result<String> {
-        // The daemon must not hold open the pipes of whoever ran this command.
-        dsec_guest::keep_descriptors_from_children()?;
-        let daemon = Command::new(std::env::current_exe()?)
-            .args(["daemon", "--detached"])
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .stderr(log.map_err(home.unusable())?)
-            .spawn()?;
-        let mut report = String::new();
-        daemon.stdout.map(|mut stdout| stdout.read_to_string(&mut report)).transpose()?;
-        Ok(report)
-    };
-    match serde_json::from_str::<StartReport>(&start().or_fail()?) {
-        Ok(report) => report.map_or(Ok(()), Err),
-        Err(_) => Err(Error::platform(format!(
-            "the daemon died as it started; see {}",
-            home.log().display()
-        ))),
+    // The daemon must not hold open the pipes of whoever ran this command.
+    dsec_guest::keep_descriptors_from_children().or_fail()?;
+    let executable = std::env::current_exe().or_fail()?;
+    // In a scope of its own the daemon has every controller, and outlives the login session.
+    if doctor::systemd_manages_cgroups() {
+        let mut scope = Command::new("systemd-run");
+        scope
+            .args(["--scope", "--quiet", "--collect", "--property=Delegate=yes", "--"])
+            .arg(&executable);
+        if let Ok(Some(report)) = spawn_daemon(scope, home) {
+            return report.map_or(Ok(()), Err);
+        }
     }
+    let died =
+        || Error::platform(format!("the daemon died as it started; see {}", home.log().display()));
+    spawn_daemon(Command::new(executable), home).or_fail()?.ok_or_else(died)?.map_or(Ok(()), Err)
+}
+
+/// The daemon's report, if it got as far as giving one.
+fn spawn_daemon(mut command: Command, home: &Home) -> io::Result<Option<StartReport>> {
+    let log = File::options().create(true).append(true).mode(0o600).open(home.log());
+    command.args(["daemon", "--detached"]).stdin(Stdio::null()).stdout(Stdio::piped());
+    let daemon = command.stderr(log.map_err(home.unusable())?).spawn()?;
+    let report = daemon.stdout.map(io::read_to_string).transpose()?.unwrap_or_default();
+    Ok(serde_json::from_str(&report).ok())
 }

@@ -49,6 +49,11 @@ impl Gate {
         Arc::new(Self { factory, budget, opened: Instant::now(), line })
     }
 
+    /// Refuses at once what [`Self::admit`] never would admit.
+    pub fn check(&self, demand: Demand) -> Result<()> {
+        lock(&self.line).admission.check(demand).map_err(|refusal| self.refuse(refusal, demand))
+    }
+
     /// Waits for the scheduler's leave. Cancelling this leaves the line.
     pub async fn admit(self: &Arc<Self>, job: &str, demand: Demand) -> Result<Pass> {
         let (caller, verdict) = oneshot::channel();

@@ -12,8 +12,8 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use crate::images::Images;
+use crate::relay;
 use crate::sandboxes::Sandboxes;
-use crate::{Home, relay};
 
 /// A client's request to stop, which is answered last of all.
 pub struct Shutdown {
@@ -23,7 +23,6 @@ pub struct Shutdown {
 
 /// What all connections share.
 pub struct Service {
-    pub home: Home,
     pub factory: Arc<Factory>,
     pub sandboxes: Arc<Sandboxes>,
     pub images: Images,
@@ -83,9 +82,7 @@ impl Service {
             }
             Request::Remove { id } => sandboxes.remove(&id).map(done),
             Request::Exec { id, command } => {
-                relay::exec(&*sandboxes.get(&id)?, command, channels, &self.home)
-                    .await
-                    .map(Response::Exit)
+                relay::exec(&*sandboxes.get(&id)?, command, channels).await.map(Response::Exit)
             }
             Request::Upload { id, path, name } => {
                 relay::upload(&*sandboxes.get(&id)?, path, name, channels).await.map(done)

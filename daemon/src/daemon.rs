@@ -46,7 +46,7 @@ impl Daemon {
         let settings = Settings { home: home.path().to_owned(), kernel, layer_window, spares };
         let (store, factory) = blocking(move || {
             let store = Store::open(&settings.home.join("store")).or_fail()?;
-            Ok((store.clone(), Factory::open(&settings, store)?))
+            Factory::open(&settings, &store).map(|factory| (store, factory))
         })
         .await?;
 
@@ -65,9 +65,8 @@ impl Daemon {
             Err(error) => return factory.close().await.and(Err(error)),
         };
         let (shutdown, shutdowns) = mpsc::unbounded_channel();
-        let service =
-            Service { home, factory, sandboxes, images, default_kind, memory_budget, shutdown };
-        tracing::info!(socket = %service.home.socket().display(), %memory_budget, "listening");
+        let service = Service { factory, sandboxes, images, default_kind, memory_budget, shutdown };
+        tracing::info!(socket = %home.socket().display(), %memory_budget, "listening");
         Ok(Self { lock, listener, service: Arc::new(service), shutdowns })
     }
 

@@ -1,6 +1,6 @@
 //! The state directory.
 
-use std::fs::{DirBuilder, File, TryLockError};
+use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -9,6 +9,12 @@ use dsec_guest::IntoCallError;
 use dsec_protocol::{ByteSize, Error, Result};
 
 const DEFAULT: &str = "/var/lib/dsec";
+
+/// An empty file that says that the directory is a daemon's to write in and delete from.
+const MARKER: &str = "dsec-home";
+
+/// What a new home may already hold.
+const EXPECTED: [&str; 4] = [MARKER, "dsecd.toml", "store", "lost+found"];
 
 /// What a socket's address holds.
 const MAX_SOCKET_PATH: usize = 107;
@@ -54,19 +60,27 @@ impl Home {
         self.0.join("dsecd.log")
     }
 
-    /// Makes the directory if it is missing.
-    pub fn create(&self) -> Result<()> {
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&self.0)
-            .map_err(self.unusable())
-            .or_fail()
+    /// Makes the directory if it is missing, and refuses one that holds someone else's files.
+    fn claim(&self) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
+        let names: Vec<_> = fs::read_dir(&self.0)?
+            .map(|entry| Ok(entry?.file_name()))
+            .collect::<io::Result<_>>()?;
+        // Looked for after the listing, since another daemon may be starting in it just now.
+        if self.0.join(MARKER).exists() {
+            return Ok(());
+        }
+        match names.iter().find(|name| !EXPECTED.iter().any(|expected| name == expected)) {
+            Some(name) => Err(io::Error::other(format!(
+                "it already holds {name:?}; name a new or empty directory"
+            ))),
+            None => File::create(self.0.join(MARKER)).map(drop),
+        }
     }
 
     /// Takes the home, unless another daemon has it.
     pub fn lock(&self) -> Result<Option<HomeLock>> {
-        self.create()?;
+        self.claim().map_err(self.unusable()).or_fail()?;
         let file = File::open(&self.0).map_err(self.unusable()).or_fail()?;
         match file.try_lock() {
             Ok(()) => Ok(Some(HomeLock { home: self.clone(), _file: file })),

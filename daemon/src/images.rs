@@ -1,38 +1,74 @@
 //! The store's images as calls.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 
-use dsec_guest::{Factory, IntoCallError, blocking};
-use dsec_layerfs::{Image, ImageName, Store};
+use dsec_guest::{Factory, IntoCallError, OpenLayer, blocking};
+use dsec_layerfs::{Digest, Image, ImageName, Layer, Store};
 use dsec_protocol::{ByteSize, Error, Result, api};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+
+use crate::lock;
 
 #[derive(Clone)]
 pub struct Images {
     store: Store,
     factory: Arc<Factory>,
+    /// Thousands of waiting creates share one descriptor for each layer.
+    open_layers: Arc<Mutex<HashMap<Digest, Weak<File>>>>,
     imports: TaskTracker,
     closing: CancellationToken,
 }
 
 impl Images {
     pub fn new(store: Store, factory: Arc<Factory>) -> Self {
-        Self { store, factory, imports: TaskTracker::new(), closing: CancellationToken::new() }
+        Self {
+            store,
+            factory,
+            open_layers: Arc::default(),
+            imports: TaskTracker::new(),
+            closing: CancellationToken::new(),
+        }
     }
 
-    /// The image called `name`. The built-in one is the default, and is packed on first use.
-    pub async fn resolve(&self, name: Option<&str>) -> Result<Image> {
-        let name = name.map_or_else(|| Ok(ImageName::host()), parse)?;
-        let store = self.store.clone();
+    /// The image called `name`, and its layers. The built-in one is the default, and is packed on
+    /// first use.
+    pub async fn resolve(&self, name: Option<&str>) -> Result<(Image, Vec<OpenLayer>)> {
+        let (images, name) = (self.clone(), name.map_or_else(|| Ok(ImageName::host()), parse)?);
         blocking(move || {
-            if name.is_host() { store.host_image() } else { store.image(&name) }.or_fail()
+            let store = &images.store;
+            let look_up =
+                || if name.is_host() { store.host_image() } else { store.image(&name) }.or_fail();
+            loop {
+                let image = look_up()?;
+                match image.layers.iter().map(|layer| images.open(layer)).collect() {
+                    // It was replaced just now.
+                    Err(_) if look_up()?.digest != image.digest => {}
+                    layers => return Ok((image, layers?)),
+                }
+            }
         })
         .await
+    }
+
+    fn open(&self, layer: &Layer) -> Result<OpenLayer> {
+        let digest = layer.digest;
+        if let Some(file) = lock(&self.open_layers).get(&digest).and_then(Weak::upgrade) {
+            return Ok(OpenLayer { digest, file });
+        }
+        let file = Arc::new(self.store.layer_file(layer).or_fail()?);
+        let mut open = lock(&self.open_layers);
+        if open.len() == open.capacity() {
+            open.retain(|_, file| file.strong_count() > 0);
+        }
+        open.insert(digest, Arc::downgrade(&file));
+        Ok(OpenLayer { digest, file })
     }
 
     /// An import that is `abandoned` stops, and leaves nothing behind.

@@ -5,55 +5,36 @@ use std::time::Duration;
 
 use dsec_guest::agent::{Request, Response};
 use dsec_protocol::mux::{Call, Channels, Event, Events, Outlet, Stream};
-use dsec_protocol::{ByteSize, Command, Error, Exit, Outcome, Progress, Result};
+use dsec_protocol::{ByteSize, Command, Error, Exit, Progress, Result};
 use serde_bytes::ByteBuf;
 use tokio::time::Instant;
 
-use crate::Home;
 use crate::sandboxes::Sandbox;
 
 /// How long an agent may stay silent after a command's timeout has passed.
 const SILENCE_PATIENCE: Duration = Duration::from_secs(60);
 
-/// With less than this free, the host may have failed a sandbox's writes.
-const FULL_DISK: ByteSize = ByteSize::mib(1);
-
 /// What an honest agent stays within.
-#[derive(Clone, Copy)]
 struct Bounds {
     bytes_per_stream: u64,
-    deadline: Option<Instant>,
+    /// The error for more than that.
+    too_much: Error,
+    /// How long it may keep the daemon waiting, in all.
+    time: Option<Duration>,
 }
 
-const UNBOUNDED: Bounds = Bounds { bytes_per_stream: u64::MAX, deadline: None };
-
-pub async fn exec(
-    sandbox: &Sandbox,
-    mut command: Command,
-    channels: Channels,
-    home: &Home,
-) -> Result<Exit> {
+pub async fn exec(sandbox: &Sandbox, mut command: Command, channels: Channels) -> Result<Exit> {
     command.validate()?;
     sandbox.defaults().apply(&mut command);
-    let deadline = |millis| Instant::now().checked_add(Duration::from_millis(millis));
     let bounds = Bounds {
         bytes_per_stream: command.output_limit(),
-        deadline: command.timeout_ms.and_then(deadline),
+        too_much: agent_fault("sent more output than the limit allows"),
+        time: command.timeout_ms.map(Duration::from_millis),
     };
-    let Response::Exit(exit) = relay(sandbox, &Request::Exec(command), channels, bounds).await?
-    else {
-        return Err(agent_fault("did not say how the command ended"));
-    };
-    if exit.outcome != (Outcome::Exited { exit_code: 0 })
-        && home.free_space().is_ok_and(|free| free < FULL_DISK)
-    {
-        let message = format!(
-            "the command failed while the host's disk was full, which may be why; free some space under {}",
-            home.path().display()
-        );
-        return Err(Error::platform(message).with_progress(Progress::Unknown));
+    match relay(sandbox, &Request::Exec(command), channels, bounds).await? {
+        Response::Exit(exit) => Ok(exit),
+        Response::Done {} => Err(agent_fault("did not say how the command ended")),
     }
-    Ok(exit)
 }
 
 pub async fn upload(
@@ -63,12 +44,21 @@ pub async fn upload(
     channels: Channels,
 ) -> Result<()> {
     let request = Request::Upload { actor: sandbox.defaults().actor(), path, name };
-    relay(sandbox, &request, channels, UNBOUNDED).await.map(drop)
+    let bounds =
+        Bounds { bytes_per_stream: 0, too_much: agent_fault("answered with a file"), time: None };
+    relay(sandbox, &request, channels, bounds).await.map(drop)
 }
 
 pub async fn download(sandbox: &Sandbox, path: ByteBuf, channels: Channels) -> Result<()> {
     let request = Request::Download { actor: sandbox.defaults().actor(), path };
-    relay(sandbox, &request, channels, UNBOUNDED).await.map(drop)
+    // Else one sparse file, or one file under many names, could fill the client's disk.
+    let most = ByteSize(2 * sandbox.capacity().0);
+    let too_much = format!(
+        "the copy is larger than {most}, twice what the sandbox can hold; copy less at once"
+    );
+    let too_much = Error::invalid(too_much).with_progress(Progress::Unknown);
+    let bounds = Bounds { bytes_per_stream: most.0, too_much, time: None };
+    relay(sandbox, &request, channels, bounds).await.map(drop)
 }
 
 async fn relay(
@@ -96,6 +86,7 @@ async fn relay(
         result = pass_output(events, &output, bounds) => result,
         _ = async { tokio::join!(pass_input, pass_controls) } => Err(Error::platform("the client has gone")),
     };
+    guest.verify()?;
     match result {
         Ok(response) => Ok(response),
         Err(error) => Err(guest.explain(error).await),
@@ -105,17 +96,21 @@ async fn relay(
 async fn pass_output(
     mut events: Events<Response>,
     output: &Outlet,
-    bounds: Bounds,
+    mut bounds: Bounds,
 ) -> Result<Response> {
     let (mut stdout, mut stderr) = (0u64, 0u64);
     loop {
         // Time spent waiting for the client to read is not the agent's silence.
-        let give_up =
-            bounds.deadline.and_then(|at| at.max(Instant::now()).checked_add(SILENCE_PATIENCE));
-        let event = match give_up {
-            Some(at) => tokio::time::timeout_at(at, events.next()).await.ok(),
+        let began = Instant::now();
+        let event = match bounds.time {
+            Some(left) => {
+                tokio::time::timeout(left.saturating_add(SILENCE_PATIENCE), events.next())
+                    .await
+                    .ok()
+            }
             None => Some(events.next().await),
         };
+        bounds.time = bounds.time.map(|left| left.saturating_sub(began.elapsed()));
         let (stream, bytes) = match event {
             Some(Event::Output(stream, bytes)) => (stream, bytes),
             Some(Event::Done(result)) => return result,
@@ -127,7 +122,7 @@ async fn pass_output(
         };
         *passed += bytes.len() as u64;
         if *passed > bounds.bytes_per_stream {
-            return Err(agent_fault("sent more output than the limit allows"));
+            return Err(bounds.too_much);
         }
         let _ = output.send(stream, &bytes).await;
     }

@@ -1,12 +1,11 @@
 //! What each kind of guest supplies. Every method may block.
 
-use std::fs::File;
-
 use dsec_agent::api::MachineStart;
 use dsec_layerfs::Digest;
 use dsec_protocol::api::Limits;
 use dsec_protocol::{ByteSize, Error, Result};
 
+use crate::OpenLayer;
 use crate::cell::Cell;
 
 /// One kind of guest.
@@ -25,6 +24,16 @@ pub trait Backend: Send + Sync {
     /// `limits`, with those that need not be known until the start reset. Requests with equal
     /// shapes can use each other's spares.
     fn shape(&self, limits: Limits) -> Limits;
+
+    /// Whether [`Self::warm_up`] has nothing to do. This is quick.
+    fn is_warm(&self, _shape: Limits) -> bool {
+        true
+    }
+
+    /// Does the slow work that all guests of `shape` share.
+    fn warm_up(&self, _shape: Limits) -> Result<()> {
+        Ok(())
+    }
 
     /// Starts a process in `cell` whose agent waits for an image.
     fn prepare(&self, cell: &mut Cell, shape: Limits) -> Result<Box<dyn Body>>;
@@ -55,12 +64,17 @@ pub trait Body: Send {
     fn start(
         &mut self,
         cell: &Cell,
-        layers: Vec<(Digest, File)>,
+        layers: Vec<OpenLayer>,
         limits: Limits,
     ) -> Result<Option<MachineStart>>;
 
     /// What a later daemon needs in order to adopt it.
     fn origin(&self) -> Option<String>;
+
+    /// Fails if the host has damaged it in a way that does not end it by itself. This is quick.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// Why it ended, if it has ended and knows.
     fn last_words(&mut self) -> Option<Error>;

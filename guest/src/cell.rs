@@ -53,17 +53,24 @@ pub struct Cell {
 impl Cell {
     /// Starts the cell's process, which then waits on the returned socket.
     pub fn launch(&mut self, role: Role) -> io::Result<UnixStream> {
-        let (process, socket) = jail::launch(role, &self.cgroup)?;
+        let (process, socket) = match role {
+            Role::ContainerInit { .. } => jail::launch(role, &self.cgroup.agent())?,
+            Role::Vmm => jail::launch(role, &self.cgroup)?,
+        };
         self.process = Some(Arc::new(process));
         Ok(socket)
     }
 
-    /// Finds the process again. Being in the cgroup proves that its id has not been reused.
+    /// Whether the process `pid` is the cell's. Being in the cgroup proves that its id was not reused.
+    pub fn holds(&self, pid: i32) -> bool {
+        self.cgroup.holds(pid) || self.cgroup.agent().holds(pid)
+    }
+
+    /// Finds the process again.
     pub fn find_process(&mut self, pid: i32) -> io::Result<()> {
-        let process = Process::open(pid).ok().filter(|_| self.cgroup.holds(pid));
-        let ended = || io::Error::other("it ended while no daemon was running");
-        self.process = Some(Arc::new(process.ok_or_else(ended)?));
-        Ok(())
+        let process = Process::open(pid).cannot("find its process")?;
+        self.process = self.holds(pid).then(|| Arc::new(process));
+        self.process().map(drop)
     }
 
     pub fn process(&self) -> io::Result<&Arc<Process>> {

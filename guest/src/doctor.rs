@@ -23,13 +23,23 @@ pub struct Check {
 
 /// What every kind needs.
 pub fn common_checks() -> Vec<Check> {
-    let cgroups = cgroup::describe().map(str::to_owned).map_err(|error| error.to_string());
+    let cgroups = match cgroup::describe() {
+        Err(_) if systemd_manages_cgroups() => Ok("v2, in a scope that systemd will make".into()),
+        found => found.map(str::to_owned).map_err(|error| error.to_string()),
+    };
     vec![
         Check { name: "root", result: root() },
         Check { name: "kernel", result: kernel_version() },
         Check { name: "cgroups", result: cgroups },
         Check { name: "mke2fs", result: mke2fs() },
     ]
+}
+
+/// Whether the way to get a cgroup of one's own, with every controller, is to ask systemd.
+pub fn systemd_manages_cgroups() -> bool {
+    ["/run/systemd/system", "/sys/fs/cgroup/cgroup.controllers"]
+        .iter()
+        .all(|it| Path::new(it).exists())
 }
 
 /// What containers need besides.

@@ -1,7 +1,8 @@
 //! Makes guests of every kind that this host can run, and adopts those of an earlier daemon.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
+use std::fs::{self, File};
+use std::mem::ManuallyDrop;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -10,7 +11,7 @@ use std::time::{Duration, Instant};
 use dsec_agent::api::{Request, Start};
 use dsec_agent::context::Context;
 use dsec_layerfs::disk::DISK_SIZES;
-use dsec_layerfs::{Layer, Store};
+use dsec_layerfs::{Digest, Layer, Store};
 use dsec_protocol::api::{Kind, Limits};
 use dsec_protocol::{ByteSize, Error, ErrorCode, Progress, Result, SandboxId};
 use tokio::sync::RwLock;
@@ -21,6 +22,7 @@ use crate::cgroup;
 use crate::container::Containers;
 use crate::guest::{Parts, START_PATIENCE};
 use crate::microvm::{self, MicroVms};
+use crate::single_flight::SingleFlight;
 use crate::spares::Spares;
 use crate::{Guest, Handle, IntoCallError, blocking, lock};
 
@@ -40,13 +42,22 @@ pub struct Settings {
     pub spares: usize,
 }
 
+/// A layer that stays readable whatever becomes of its image.
+#[derive(Debug, Clone)]
+pub struct OpenLayer {
+    /// Its name in the store.
+    pub digest: Digest,
+    /// Its content.
+    pub file: Arc<File>,
+}
+
 /// The guest to make.
 #[derive(Debug, Clone)]
 pub struct Blueprint {
     /// Its kind.
     pub kind: Kind,
     /// Its image's layers, bottom first.
-    pub layers: Vec<Layer>,
+    pub layers: Vec<OpenLayer>,
     /// What it may use.
     pub limits: Limits,
     /// A directory to make if the image lacks it.
@@ -59,30 +70,30 @@ struct Spare(Parts, UnixStream);
 /// The maker of all guests of one state directory.
 pub struct Factory {
     home: PathBuf,
-    store: Store,
     cells: Cells,
     backends: BTreeMap<Kind, Result<Box<dyn Backend>>>,
     spares: Mutex<Spares<(Kind, Limits), Spare>>,
+    warming: SingleFlight<(Kind, Limits), Result<()>>,
     /// Held for reading while a spare is being made.
     refilling: RwLock<()>,
 }
 
 impl Factory {
     /// Sets the host up. A kind that it cannot run is no error until it is asked for. This blocks.
-    pub fn open(settings: &Settings, store: Store) -> Result<Arc<Self>> {
+    pub fn open(settings: &Settings, store: &Store) -> Result<Arc<Self>> {
         let directory = settings.home.join("guests");
         fs::create_dir_all(&directory).cannot("make the guests' directory").or_fail()?;
         let cells = Cells { directory, cgroup: cgroup::open_root(&settings.home).or_fail()? };
         let backends = BTreeMap::from([
             (Kind::Container, Containers::open().map(|it| Box::new(it) as Box<dyn Backend>)),
-            (Kind::MicroVm, MicroVms::open(settings, &store, &cells).map(|it| Box::new(it) as _)),
+            (Kind::MicroVm, MicroVms::open(settings, store, &cells).map(|it| Box::new(it) as _)),
         ]);
         Ok(Arc::new(Self {
             home: settings.home.clone(),
-            store,
             cells,
             backends,
             spares: Mutex::new(Spares::new(settings.spares)),
+            warming: SingleFlight::new(),
             refilling: RwLock::new(()),
         }))
     }
@@ -117,6 +128,19 @@ impl Factory {
         Err(Error::invalid(format!("a {kind} cannot have {asked}; ask for {allowed}")))
     }
 
+    /// Does the slow work that such guests share, such as booting their template, unless it is done.
+    /// Those who wait for it hold no thread. It must not be cancelled.
+    pub async fn warm_up(self: &Arc<Self>, kind: Kind, limits: Limits) -> Result<()> {
+        let backend = self.backend(kind)?;
+        let (factory, shape) = (self.clone(), backend.shape(limits));
+        if backend.is_warm(shape) {
+            return Ok(());
+        }
+        self.warming
+            .run((kind, shape), blocking(move || factory.backend(kind)?.warm_up(shape)))
+            .await
+    }
+
     /// Makes a guest that [`Self::check`] has passed. It must not be cancelled.
     pub async fn create(self: &Arc<Self>, blueprint: Blueprint) -> Result<Guest> {
         let began = Instant::now();
@@ -124,9 +148,6 @@ impl Factory {
         let shape = self.backend(kind)?.shape(limits);
         let factory = self.clone();
         let (Spare(parts, agent), machine) = blocking(move || {
-            let open =
-                |layer: &Layer| Ok((layer.digest, factory.store.layer_file(layer).or_fail()?));
-            let layers = layers.iter().map(open).collect::<Result<_>>()?;
             let mut spare = factory.take_or_prepare(kind, shape)?;
             let Parts { cell, body } = &mut spare.0;
             let machine = body.start(cell, layers, limits)?;
@@ -189,14 +210,24 @@ impl Factory {
         }
     }
 
-    /// Takes over a guest that an earlier daemon started. One that cannot be served is removed.
-    /// This blocks.
+    /// Takes over a guest that an earlier daemon started. This blocks.
+    ///
+    /// One that lives but cannot be served is left running: the next daemon may do better.
     pub fn adopt(&self, handle: &Handle) -> Result<Guest> {
-        let mut cell = self.cells.claim(handle.id.clone());
+        let cell = self.cells.claim(handle.id.clone());
+        if !cell.holds(handle.pid) {
+            return Err(Error::platform("it ended while no daemon was running"));
+        }
+        let mut cell = ManuallyDrop::new(cell);
         cell.find_process(handle.pid).or_fail()?;
-        let body = self.backend(handle.kind)?.adopt(&cell, handle.origin.as_deref())?;
         let agent = cell.connect(AGENT_SOCKET).or_fail()?;
-        Guest::new(handle.kind, Parts { cell, body }, agent)
+        let body = self.backend(handle.kind)?.adopt(&cell, handle.origin.as_deref())?;
+        Guest::new(handle.kind, Parts { cell: ManuallyDrop::into_inner(cell), body }, agent)
+    }
+
+    /// Removes whatever is left of the guest `id`, which has no [`Guest`]. This blocks.
+    pub fn discard(&self, id: SandboxId) {
+        drop(self.cells.claim(id));
     }
 
     /// Removes what earlier daemons left: spares, and guests that were half made. This blocks.
@@ -204,7 +235,7 @@ impl Factory {
         for entry in fs::read_dir(&self.cells.directory).cannot("list the guests").or_fail()? {
             let id = entry.or_fail()?.file_name().to_string_lossy().parse::<SandboxId>();
             if let Some(id) = id.ok().filter(|id| !adopted.contains(id)) {
-                drop(self.cells.claim(id));
+                self.discard(id);
             }
         }
         Ok(())

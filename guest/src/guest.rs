@@ -91,12 +91,24 @@ impl Guest {
             Ok(last_words
                 .or_else(|| exit.map(|exit| Error::platform(format!("its process {exit}")))))
         };
-        let explain = async || {
-            let mut error = tame(blocking(diagnose).await.ok().flatten().unwrap_or(silence));
-            error.message = format!("sandbox {} is lost: {}", self.handle.id, error.message);
-            error.with_progress(Progress::SandboxLost)
-        };
+        let explain =
+            async || self.lost(blocking(diagnose).await.ok().flatten().unwrap_or(silence));
         self.ending.get_or_init(explain).await.clone()
+    }
+
+    /// Ends it if the host has damaged it, since no result of its could be trusted after that.
+    pub fn verify(&self) -> Result<()> {
+        let checked = lock(&self.parts).as_ref().map_or(Ok(()), |parts| parts.body.check());
+        checked.map_err(|cause| self.lost(cause)).inspect_err(|error| {
+            let _ = self.ending.set(error.clone());
+            self.process.kill();
+        })
+    }
+
+    fn lost(&self, cause: Error) -> Error {
+        let mut error = tame(cause);
+        error.message = format!("sandbox {} is lost: {}", self.handle.id, error.message);
+        error.with_progress(Progress::SandboxLost)
     }
 
     /// The host memory charged to it, apart from cached files. This blocks.

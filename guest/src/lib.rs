@@ -4,7 +4,7 @@
 //! A guest is made in two steps. *Preparing* does all that does not depend on the image, and is
 //! done ahead where it can be. *Starting* attaches the image.
 //!
-//! - `factory`, `spares`, `guest`: making, keeping ready, and using guests.
+//! - `factory`, `spares`, `single_flight`, `guest`: making, keeping ready, and using guests.
 //! - `backend`: what a kind has to supply. `container` and `microvm` supply it.
 //! - `cell`: the directory, `cgroup` and process that every guest has on the host.
 //! - `jail`: starting that process in namespaces of its own.
@@ -22,6 +22,7 @@ mod factory;
 mod guest;
 mod jail;
 mod microvm;
+mod single_flight;
 mod spares;
 mod sys;
 
@@ -29,7 +30,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use dsec_agent::api as agent;
 pub use error::{IntoCallError, blocking};
-pub use factory::{Blueprint, Factory, Settings};
+pub use factory::{Blueprint, Factory, OpenLayer, Settings};
 pub use guest::{Guest, Handle};
 pub use jail::{LAUNCHER_NAME, launcher_main};
 pub use sys::keep_descriptors_from_children;

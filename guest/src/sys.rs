@@ -55,11 +55,10 @@ pub fn clone_sibling(namespaces: UnshareFlags, group: &File) -> io::Result<Optio
     Ok(i32::try_from(pid).ok().filter(|pid| *pid != 0))
 }
 
-/// Gives the calling thread a new cgroup namespace, or a new mount namespace.
-pub fn unshare(flags: UnshareFlags) -> io::Result<()> {
-    assert!(!flags.contains(UnshareFlags::FILES));
+/// Gives the calling thread a mount namespace, and a root and current directory, of its own.
+pub fn unshare_mounts() -> io::Result<()> {
     // SAFETY: only a separate descriptor table could break another thread's assumptions.
-    Ok(unsafe { rustix::thread::unshare_unsafe(flags) }?)
+    Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS | UnshareFlags::NEWNS) }?)
 }
 
 /// Replaces the process by `program`, with an empty environment, or says why it could not.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -27,13 +28,15 @@ pub struct Command {
     /// The directory to start in.
     #[serde(default)]
     pub workdir: Option<String>,
-    /// Whether the caller will send input. Without it the command reads end-of-file at once.
+    /// Whether the caller will send input. Without it the command reads end-of-file at once,
+    /// or on a terminal finds that nobody types.
     #[serde(default)]
     pub stdin: bool,
     /// Runs the command on a terminal of this size. All its output then arrives as stdout.
     #[serde(default)]
     pub terminal: Option<WindowSize>,
-    /// Kills the command and all that it started after this many milliseconds.
+    /// Kills the command and all that it started after this many milliseconds, not counting the
+    /// time for which its output waits for the caller.
     #[serde(default)]
     pub timeout_ms: Option<u64>,
     /// Delivers at most this much of each stream: its head and its tail. The default is
@@ -152,18 +155,22 @@ pub struct Exit {
     pub outcome: Outcome,
     /// How much output was cut.
     pub truncated: Truncated,
-    /// How long it ran, in microseconds.
+    /// How long it ran, in microseconds. This is the time that its timeout counts.
     pub duration_us: u64,
+    /// How long, besides, its output waited for the caller to read it.
+    pub stalled_us: u64,
 }
 
 impl Exit {
-    /// Describes a command that ended with `outcome` after `duration`.
-    pub fn new(outcome: Outcome, truncated: Truncated, duration: std::time::Duration) -> Self {
-        Self {
-            outcome,
-            truncated,
-            duration_us: duration.as_micros().try_into().unwrap_or(u64::MAX),
-        }
+    /// Describes a command that ended with `outcome`.
+    pub fn new(
+        outcome: Outcome,
+        truncated: Truncated,
+        duration: Duration,
+        stalled: Duration,
+    ) -> Self {
+        let micros = |time: Duration| time.as_micros().try_into().unwrap_or(u64::MAX);
+        Self { outcome, truncated, duration_us: micros(duration), stalled_us: micros(stalled) }
     }
 }
 
@@ -199,6 +206,8 @@ pub enum Limit {
     Memory,
     /// The sandbox has as many processes and threads as it may.
     Processes,
+    /// The sandbox has as many terminals as it may.
+    Terminals,
     /// A limit that only a newer version knows.
     #[serde(other)]
     Other,
@@ -209,6 +218,7 @@ impl fmt::Display for Limit {
         f.write_str(match self {
             Self::Memory => "memory",
             Self::Processes => "process",
+            Self::Terminals => "terminal",
             Self::Other => "resource",
         })
     }

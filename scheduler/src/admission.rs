@@ -84,11 +84,14 @@ impl Admission {
         }
     }
 
+    /// Refuses a create that no amount of waiting would help.
+    pub fn check(&self, demand: Demand) -> Result<(), Refusal> {
+        if demand.limit > self.policy.memory_budget { Err(Refusal::NeverFits) } else { Ok(()) }
+    }
+
     /// Puts a create of `job` in line. Call [`Self::decide`] next.
     pub fn enqueue(&mut self, job: &str, demand: Demand, now: Duration) -> Result<Ticket, Refusal> {
-        if demand.limit > self.policy.memory_budget {
-            return Err(Refusal::NeverFits);
-        }
+        self.check(demand)?;
         self.tickets += 1;
         let ticket = Ticket(self.tickets);
         let footprint = demand.footprint.min(demand.limit);

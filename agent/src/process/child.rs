@@ -1,14 +1,14 @@
 //! What a forked child gives up before it touches anything of the workload's.
 
-use std::fs::File;
 use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::{FileType, Gid, Mode, OFlags, Uid, fchown, fstat, openat};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::stdio;
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
-use super::{Account, ChildEnds};
+use super::{Account, ChildEnds, ContainerFiles};
 use crate::api::Actor;
 use crate::context::Context;
 use crate::sys;
@@ -44,6 +44,8 @@ pub fn restrict_descendants() -> io::Result<()> {
             }
         }
     }
+    // `prlimit` needs no capability against a process whose three group ids all equal the caller's.
+    thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::from_raw(1))?;
     rustix::process::umask(Mode::from_raw_mode(0o022));
     let both = |limit| Rlimit { current: limit, maximum: limit };
     setrlimit(Resource::Nofile, both(Some(OPEN_FILES)))
@@ -51,8 +53,29 @@ pub fn restrict_descendants() -> io::Result<()> {
     Ok(setrlimit(Resource::Core, Rlimit { current: Some(0), ..getrlimit(Resource::Core) })?)
 }
 
-/// Turns a fork of the agent into a process of the workload.
-pub fn enter_workload(actor: &Actor, ends: &ChildEnds, proc: Option<&File>) -> io::Result<Account> {
+/// Why the platform, and not the workload, kept a job from running.
+pub struct Refusal(pub io::Error);
+
+/// The whole life of a fork of the agent. A failure of the platform's is written to `reporter`, so
+/// that it cannot be taken for the job's exit code.
+pub fn run(
+    actor: &Actor,
+    ends: &ChildEnds,
+    container: Option<&ContainerFiles>,
+    reporter: &OwnedFd,
+    job: impl FnOnce(io::Result<Account>) -> Result<u8, Refusal>,
+) -> u8 {
+    let entered =
+        leave_agent(ends, container).and_then(|()| sys::shed_inheritance(reporter.as_fd()));
+    let entered = entered.and_then(|()| drop_capabilities()).map_err(Refusal);
+    // Only now is it safe to follow the workload's paths.
+    entered.and_then(|()| job(assume(actor, ends.terminal))).unwrap_or_else(|Refusal(error)| {
+        let _ = rustix::io::write(reporter, error.to_string().as_bytes());
+        1
+    })
+}
+
+fn leave_agent(ends: &ChildEnds, container: Option<&ContainerFiles>) -> io::Result<()> {
     let [stdin, stdout, stderr] = &ends.streams;
     stdio::dup2_stderr(stderr)?;
     stdio::dup2_stdout(stdout)?;
@@ -61,21 +84,27 @@ pub fn enter_workload(actor: &Actor, ends: &ChildEnds, proc: Option<&File>) -> i
     if ends.terminal {
         rustix::process::ioctl_tiocsctty(stdin)?;
     }
-    if let Some(proc) = proc {
+    if let Some(ContainerFiles { proc, memory_tasks }) = container {
+        // If the host itself runs out of memory, a command should go before the agent or the daemon.
         let score = openat(proc, "self/oom_score_adj", OFlags::WRONLY, Mode::empty())?;
         rustix::io::write(score, b"1000")?;
+        memory_tasks.as_ref().map(|tasks| rustix::io::write(tasks, b"0")).transpose()?;
     }
-    sys::shed_inheritance()?;
+    Ok(())
+}
+
+fn drop_capabilities() -> io::Result<()> {
     let sets = CapabilitySets {
         effective: CAPABILITIES,
         permitted: CAPABILITIES,
         inheritable: CapabilitySet::empty(),
     };
-    thread::set_capabilities(None, sets)?;
+    Ok(thread::set_capabilities(None, sets)?)
+}
 
-    // Only now is it safe to follow the workload's paths.
+fn assume(actor: &Actor, terminal: bool) -> io::Result<Account> {
     let account = Account::look_up(actor.user.as_deref())?;
-    become_user(&account, ends.terminal)
+    become_user(&account, terminal)
         .cannot(format_args!("become user {}:{}", account.uid, account.gid))?;
     if let Some(path) = &actor.workdir {
         std::env::set_current_dir(path).cannot(format_args!("enter the directory {path:?}"))?;

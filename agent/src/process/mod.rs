@@ -3,6 +3,7 @@
 mod account;
 mod child;
 mod groups;
+mod memory;
 pub mod program;
 mod stdio;
 
@@ -11,12 +12,14 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
 pub use account::Account;
+pub use child::Refusal;
+pub use memory::{MemoryWatch, Starvation};
+use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, WaitOptions, WaitStatus};
-pub use stdio::{ChildEnds, ParentEnds};
+pub use stdio::{ChildEnds, MAX_TERMINALS, ParentEnds};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::oneshot;
@@ -29,25 +32,33 @@ use crate::sys;
 /// What starting a process takes, opened before the workload could replace any of it.
 pub struct Facilities {
     groups: Groups,
-    /// Any file with a line `oom_kill COUNT`.
-    memory_events: File,
+    memory: MemoryWatch,
     null: File,
     terminals: File,
-    /// Present where the out-of-memory killer could pick the agent.
-    proc: Option<File>,
+    container: Option<ContainerFiles>,
+}
+
+/// What a child needs where the agent shares a kernel with the host.
+pub struct ContainerFiles {
+    proc: File,
+    /// On cgroup v1, where the child must put itself under the memory limit.
+    memory_tasks: Option<File>,
 }
 
 impl Facilities {
     /// Opens them in the stage, and gives the agent the settings that its children inherit.
-    pub fn open(cgroup: OwnedFd, memory_events: File) -> io::Result<Self> {
+    pub fn open(cgroup: OwnedFd, memory: MemoryWatch) -> io::Result<Self> {
         child::restrict_descendants().cannot("restrict the workload")?;
         let (null, terminals) = (File::open("dev/null")?, File::open("dev/pts")?);
-        Ok(Self { groups: Groups::new(cgroup)?, memory_events, null, terminals, proc: None })
+        Ok(Self { groups: Groups::new(cgroup)?, memory, null, terminals, container: None })
     }
 
-    /// For an agent under the workload's memory limit: any of its children is killed before it.
-    pub fn sharing_memory_limit(self) -> io::Result<Self> {
-        Ok(Self { proc: Some(File::open("proc")?), ..self })
+    /// Adds what a container's agent needs besides.
+    pub fn in_container(self, memory_tasks: Option<File>) -> io::Result<Self> {
+        Ok(Self {
+            container: Some(ContainerFiles { proc: File::open("proc")?, memory_tasks }),
+            ..self
+        })
     }
 }
 
@@ -77,28 +88,26 @@ impl Spawner {
     }
 
     /// Runs `job` in a new process, as `actor` and with no more privilege than the workload has.
-    /// If that cannot be arranged, `job` gets the reason instead of the account.
+    /// If the workload's files do not allow that, `job` gets the reason instead of the account.
     pub fn spawn(
         &self,
         actor: &Actor,
         stdio: ChildEnds,
-        job: impl FnOnce(io::Result<Account>) -> u8,
+        job: impl FnOnce(io::Result<Account>) -> Result<u8, Refusal>,
     ) -> io::Result<Child<'_>> {
-        let Facilities { groups, proc, .. } = &self.facilities;
+        let Facilities { groups, container, .. } = &self.facilities;
         let group = groups.take()?;
-        let enter = || job(child::enter_workload(actor, &stdio, proc.as_ref()));
-        let pid = sys::fork_into(group.as_fd(), enter)?;
+        let (report, reporter) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        let run = || child::run(actor, &stdio, container.as_ref(), &reporter, job);
+        // In a namespace of its own, a container's process cannot see where the host keeps its groups.
+        let pid = sys::fork_into(group.as_fd(), container.is_some(), run)?;
         let (sender, status) = oneshot::channel();
         self.awaited.borrow_mut().insert(pid, sender);
-        Ok(Child { pid, status, group })
+        Ok(Child { pid, status, group, report })
     }
 
-    /// How many processes the kernel has killed here for lack of memory.
-    pub fn oom_kills(&self) -> Option<u64> {
-        let mut text = [0; 8192];
-        let length = self.facilities.memory_events.read_at(&mut text, 0).ok()?;
-        let mut lines = str::from_utf8(&text[..length]).ok()?.lines();
-        lines.find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    pub fn memory_tally(&self) -> memory::Tally {
+        self.facilities.memory.tally()
     }
 }
 
@@ -107,12 +116,20 @@ pub struct Child<'a> {
     pid: Pid,
     status: oneshot::Receiver<WaitStatus>,
     group: Group<'a>,
+    report: OwnedFd,
 }
 
 impl Child<'_> {
     /// Waits for the first process to end. It can be cancelled, and completes once.
     pub async fn wait(&mut self) -> io::Result<WaitStatus> {
         (&mut self.status).await.map_err(io::Error::other)
+    }
+
+    /// Once it has ended: why the platform could not start it, if that was so.
+    pub fn set_up_failure(&self) -> Option<String> {
+        let mut text = [0; 1024];
+        let length = rustix::io::read(&self.report, &mut text).ok().filter(|length| *length > 0)?;
+        Some(String::from_utf8_lossy(&text[..length]).into_owned())
     }
 
     /// Signals its process group.

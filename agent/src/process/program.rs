@@ -6,7 +6,7 @@ use std::io::{self, Write};
 
 use dsec_protocol::{Command, Program};
 
-use super::Account;
+use super::{Account, Refusal};
 use crate::sys;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -14,16 +14,18 @@ const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
 /// Executes `command`. If it cannot, says why on standard error and returns a shell's exit code.
-pub fn execute(command: &Command, account: io::Result<Account>) -> u8 {
+pub fn execute(command: &Command, account: io::Result<Account>) -> Result<u8, Refusal> {
     let (code, reason) = match account.and_then(|account| try_execute(command, &account)) {
         Ok((name, error)) if error.kind() == io::ErrorKind::NotFound => {
             (NOT_FOUND, format!("{name:?}: command not found"))
         }
+        // No program can be so bad that it cannot be read: the host failed to.
+        Ok((_, error)) if error.raw_os_error() == Some(libc::EIO) => return Err(Refusal(error)),
         Ok((name, error)) => (CANNOT_RUN, format!("cannot run {name:?}: {error}")),
         Err(error) => (CANNOT_RUN, error.to_string()),
     };
     let _ = io::stderr().write_all(format!("dsec: {reason}\n").as_bytes());
-    code
+    Ok(code)
 }
 
 /// Returns the program that could not be run, and why.

@@ -4,12 +4,16 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use dsec_protocol::WindowSize;
-use rustix::fs::{Mode, OFlags, openat};
+use rustix::fs::{Dir, Mode, OFlags, openat};
+use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
 
 use super::Spawner;
 use crate::streams::End;
+
+/// Terminals come from one pool for the whole kernel, so each sandbox gets a share.
+pub const MAX_TERMINALS: usize = 256;
 
 /// What the child gets as descriptors 0, 1 and 2.
 pub struct ChildEnds {
@@ -43,7 +47,16 @@ impl Spawner {
 
     pub fn terminal(&self, size: WindowSize) -> io::Result<(ParentEnds, ChildEnds)> {
         let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let master = openat(&self.facilities.terminals, "ptmx", flags, Mode::empty())?;
+        let master = match openat(&self.facilities.terminals, "ptmx", flags, Mode::empty()) {
+            // The same error means that the host's own pool is empty. Beside the terminals are
+            // `.`, `..` and `ptmx`.
+            Err(Errno::NOSPC)
+                if Dir::read_from(&self.facilities.terminals)?.count() >= MAX_TERMINALS + 3 =>
+            {
+                return Err(io::ErrorKind::QuotaExceeded.into());
+            }
+            result => result?,
+        };
         unlockpt(&master)?;
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let peer = ioctl_tiocgptpeer(&master, flags)?;

@@ -11,7 +11,7 @@ use rustix::process::{DumpableBehavior, chdir, pivot_root, set_dumpable_behavior
 
 use super::{Blank, Prepared, stage};
 use crate::context::Context;
-use crate::process::Facilities;
+use crate::process::{Facilities, MemoryWatch};
 use crate::{link, rootfs};
 
 pub fn prepare() -> io::Result<Prepared> {
@@ -21,10 +21,10 @@ pub fn prepare() -> io::Result<Prepared> {
 }
 
 fn leave_host(socket: &UnixStream) -> io::Result<(OwnedFd, Facilities)> {
-    let ((), descriptors) = link::receive(socket)?;
+    let ((), mut descriptors) = link::receive(socket)?;
+    let mut on_v1 = descriptors.split_off(descriptors.len().min(3)).into_iter().map(File::from);
+    let (memory_tasks, memory_alarm) = (on_v1.next(), on_v1.next());
     let [listener, cgroup, memory_events] = link::exactly(descriptors)?;
-    // The workload's root has the agent's uid. This is what keeps it out of /proc/1.
-    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     rustix::thread::set_name(c"dsec-agent")?;
 
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
@@ -39,7 +39,10 @@ fn leave_host(socket: &UnixStream) -> io::Result<(OwnedFd, Facilities)> {
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stdout(&null)?;
     rustix::stdio::dup2_stderr(&null)?;
-    let facilities = Facilities::open(cgroup, memory_events.into())?.sharing_memory_limit()?;
+    let memory = MemoryWatch::new(memory_events.into(), memory_alarm);
+    let facilities = Facilities::open(cgroup, memory)?.in_container(memory_tasks)?;
+    // The workload's root has the agent's uid. This is what keeps it out of /proc/1.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     Ok((listener, facilities))
 }
 

@@ -13,7 +13,7 @@ use rustix::time::{ClockId, Timespec, clock_settime};
 use super::{Blank, Prepared, stage};
 use crate::api::{MODULE_DIRECTORY, MachineStart, VSOCK_PORT};
 use crate::context::Context;
-use crate::process::Facilities;
+use crate::process::{Facilities, MemoryWatch};
 use crate::{rootfs, sys};
 
 const STAGE: &str = "/stage";
@@ -50,9 +50,12 @@ pub fn prepare() -> io::Result<Prepared> {
     };
 
     fs::create_dir(STAGE)?;
-    stage::build(STAGE, &[])?;
-    let facilities =
-        Facilities::open(File::open("/cgroup/workload")?.into(), File::open("/proc/vmstat")?)?;
+    // As in a container, it is using too much memory that fails, and not asking for it.
+    stage::build(STAGE, &[("vm/overcommit_memory", "1")])?;
+    let facilities = Facilities::open(
+        File::open("/cgroup/workload")?.into(),
+        MemoryWatch::new(File::open("/proc/vmstat")?, None),
+    )?;
     let listener = sys::listen_vsock(VSOCK_PORT).cannot("listen on vsock")?;
     Ok(Prepared { listener, facilities, blank: Blank::Machine(devices) })
 }

@@ -32,20 +32,23 @@ const DEVICE_LINKS: [(&str, &str); 6] = [
 ];
 
 /// These tell of the kernel's other users, and read as empty.
-const HIDDEN: [&str; 9] = [
+const HIDDEN: [&str; 12] = [
     "proc/acpi",
     "proc/asound",
+    "proc/fs",
     "proc/kcore",
     "proc/keys",
     "proc/latency_stats",
     "proc/scsi",
     "proc/timer_list",
+    "sys/devices/virtual/block",
     "sys/devices/virtual/powercap",
     "sys/firmware",
+    "sys/fs/ext4",
 ];
 
 /// These steer the kernel.
-const READ_ONLY: [&str; 5] = ["proc/bus", "proc/fs", "proc/irq", "proc/sys", "proc/sysrq-trigger"];
+const READ_ONLY: [&str; 4] = ["proc/bus", "proc/irq", "proc/sys", "proc/sysrq-trigger"];
 
 /// As under Docker, any user may ping and may bind any port.
 const SYSCTLS: [(&str, &str); 2] =
@@ -86,8 +89,8 @@ fn build_dev() -> io::Result<()> {
     for (name, target) in DEVICE_LINKS {
         symlink(target, format!("dev/{name}"))?;
     }
-    // Terminals come from one pool for the whole kernel, so each sandbox gets a share.
-    let terminals = ["source=devpts", "ptmxmode=0666", "mode=0620", "gid=5", "max=256"];
+    let most = format!("max={}", crate::process::MAX_TERMINALS);
+    let terminals = ["source=devpts", "ptmxmode=0666", "mode=0620", "gid=5", &most];
     place(detached("devpts", &terminals, no_suid)?, "dev/pts")?;
     place(detached("tmpfs", &["source=shm", "mode=1777", "size=64m"], INERT)?, "dev/shm")?;
     place(detached("mqueue", &["source=mqueue"], INERT)?, "dev/mqueue")

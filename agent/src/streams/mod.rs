@@ -1,5 +1,6 @@
 //! Bytes between a process and a call.
 
+mod clock;
 mod cut;
 
 use std::io;
@@ -9,10 +10,11 @@ use std::rc::Rc;
 use dsec_protocol::WindowSize;
 use dsec_protocol::mux::{Input, MAX_DATA, Outlet, Stream};
 use rustix::buffer::spare_capacity;
-use rustix::termios::{Winsize, tcsetwinsize};
+use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+pub use self::clock::Clock;
 use self::cut::Cut;
 use crate::sys;
 
@@ -32,6 +34,11 @@ impl End {
     pub fn resize(&self, WindowSize { rows, columns }: WindowSize) {
         let size = Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
         let _ = tcsetwinsize(&self.0, size);
+    }
+
+    /// Whether it is a terminal on which a key can mean end-of-file.
+    pub fn is_reading_lines(&self) -> bool {
+        tcgetattr(&self.0).is_ok_and(|modes| modes.local_modes.contains(LocalModes::ICANON))
     }
 
     fn try_read(descriptor: &OwnedFd) -> io::Result<Vec<u8>> {
@@ -87,6 +94,7 @@ impl End {
         stream: Stream,
         to: &Outlet,
         limit: u64,
+        clock: &Clock,
         ended: impl Future,
     ) -> u64 {
         let mut cut = Cut::new(limit);
@@ -97,7 +105,9 @@ impl End {
                 _ = &mut ended => (self.read_buffered(), true),
                 Some(bytes) = self.read() => (bytes, false),
             };
-            let _ = to.send(stream, cut.take(&bytes)).await;
+            let sendable = cut.take(&bytes);
+            let _stopped = clock.stop();
+            let _ = to.send(stream, sendable).await;
             if last {
                 let (tail, left_out) = cut.finish();
                 let _ = to.send(stream, &tail).await;

@@ -1,13 +1,17 @@
 //! `dsec create`, `ls`, `inspect` and `rm`.
 
-use dsec_protocol::api::{Kind, Sandbox, State};
-use dsec_protocol::{Client, Result, SandboxId};
+use dsec_protocol::api::{Kind, Sandbox, Spec, State};
+use dsec_protocol::{Client, Error, Result, SandboxId};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 
 use super::report_each;
 use crate::arguments::{Format, SandboxOptions};
 use crate::connect::connect;
 use crate::output;
+
+/// Enough to keep a large host busy, and few enough that a failure stops the rest soon.
+const CREATES_AT_ONCE: usize = 256;
 
 pub async fn create(options: SandboxOptions) -> Result<u8> {
     let ids = create_all(&connect().await?, options, false).await?;
@@ -29,22 +33,60 @@ pub async fn create_all(
         fell_back = host.default_kind.is_none() && host.unavailable.contains_key(&Kind::MicroVm);
         spec.kind = fell_back.then_some(Kind::Container);
     }
-    let mut creates = JoinSet::new();
-    for _ in 0..count {
-        let (client, spec) = (client.clone(), spec.clone());
-        creates.spawn(async move { client.create(spec).await.map(|sandbox| sandbox.id) });
-    }
-    let results = creates.join_all().await;
-    if results.iter().any(Result::is_err) {
-        for id in results.iter().flatten() {
-            let _ = client.remove(id).await;
-        }
-    } else if fell_back {
+    // A lone create is undone by the daemon if this process dies, and ephemeral ones always are.
+    let interruption = interrupted(count > 1 && !ephemeral);
+    let ids = create_or_undo(client, &spec, count, interruption).await?;
+    if fell_back {
         output::note(
             "using a container, because this host cannot run a microVM; `dsec doctor` says why",
         );
     }
-    results.into_iter().collect()
+    Ok(ids)
+}
+
+async fn create_or_undo(
+    client: &Client,
+    spec: &Spec,
+    mut left: u16,
+    interruption: impl Future<Output = Error>,
+) -> Result<Vec<SandboxId>> {
+    let mut interruption = std::pin::pin!(interruption);
+    let (mut creates, mut ids, mut failure) = (JoinSet::new(), Vec::new(), None);
+    loop {
+        while failure.is_none() && left > 0 && creates.len() < CREATES_AT_ONCE {
+            let (client, spec) = (client.clone(), spec.clone());
+            creates.spawn(async move { client.create(spec).await });
+            left -= 1;
+        }
+        tokio::select! {
+            biased;
+            error = &mut interruption, if failure.is_none() => failure = Some(error),
+            created = creates.join_next() => match created.map(|it| it.map_err(Error::platform)?) {
+                Some(Ok(sandbox)) => ids.push(sandbox.id),
+                Some(Err(error)) => failure = failure.or(Some(error)),
+                None => break,
+            },
+        }
+    }
+    let Some(failure) = failure else { return Ok(ids) };
+    for id in &ids {
+        let _ = client.remove(id).await;
+    }
+    Err(failure)
+}
+
+/// Waits for `SIGINT` or `SIGTERM`, if this process is to `handle` them.
+async fn interrupted(handle: bool) -> Error {
+    let listen =
+        || Some((signal(SignalKind::interrupt()).ok()?, signal(SignalKind::terminate()).ok()?));
+    let Some((mut interrupt, mut terminate)) = handle.then(listen).flatten() else {
+        return std::future::pending().await;
+    };
+    tokio::select! {
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+    }
+    Error::invalid("interrupted; the sandboxes made so far were removed")
 }
 
 pub async fn list(quiet: bool, format: Format) -> Result<u8> {

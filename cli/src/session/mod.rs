@@ -5,6 +5,7 @@ mod verdict;
 
 use std::convert::Infallible;
 use std::io::{self, Read};
+use std::sync::LazyLock;
 
 use dsec_guest::IntoCallError;
 use dsec_protocol::mux::{Call, Controller, Event, InputWriter, MAX_DATA};
@@ -84,8 +85,15 @@ async fn attach(
     }
 }
 
+/// A signal that the caller had this process ignore, as `nohup` does, stays ignored.
 fn listen() -> io::Result<Vec<(Signal, tokio::signal::unix::Signal)>> {
-    FORWARDED.into_iter().map(|it| Ok((it, signal(SignalKind::from_raw(it.as_raw()))?))).collect()
+    static IGNORED: LazyLock<u64> = LazyLock::new(|| {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+        mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0)
+    });
+    let heeded = FORWARDED.into_iter().filter(|it| *IGNORED >> (it.as_raw() - 1) & 1 == 0);
+    heeded.map(|it| Ok((it, signal(SignalKind::from_raw(it.as_raw()))?))).collect()
 }
 
 async fn pass_signals(

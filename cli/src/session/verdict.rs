@@ -16,7 +16,7 @@ pub fn conclude(result: Result<Exit>, collected: Option<Streams>) -> u8 {
         Ok(Outcome::Exited { exit_code }) => exit_code,
         Ok(Outcome::Signalled { signal }) => signal.saturating_add(128),
         Ok(Outcome::TimedOut) => TIMED_OUT,
-        Ok(Outcome::Limit { limit: Limit::Processes }) => CANNOT_RUN,
+        Ok(Outcome::Limit { limit: Limit::Processes | Limit::Terminals }) => CANNOT_RUN,
         Ok(Outcome::Limit { .. }) => KILLED,
         Err(error) => exit_code_for(error),
     };
@@ -59,7 +59,9 @@ fn explain(exit: &Exit) {
                 "the command did not start: its sandbox is at its process limit; raise --processes",
             );
         }
-        Outcome::Limit { limit } => output::note(format!("the command hit a {limit} limit")),
+        Outcome::Limit { limit } => {
+            output::note(format!("the command hit its sandbox's {limit} limit"))
+        }
         Outcome::Exited { .. } | Outcome::Signalled { .. } => {}
     }
 }

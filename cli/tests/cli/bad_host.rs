@@ -72,9 +72,9 @@ fn a_full_disk_refuses_imports_and_creates_and_keeps_nothing_of_them() {
 #[test]
 fn a_daemon_that_cannot_start_on_a_full_disk_says_so() {
     let home = Home::on_small_disk("1m");
-    fs::write(home.path().join("ballast"), vec![0; 1 << 20]).unwrap();
+    fs::write(home.path().join("dsec-home"), vec![0; 1 << 20]).unwrap();
     let finished = home.dsec("ls").finish();
-    fs::remove_file(home.path().join("ballast")).unwrap();
+    fs::write(home.path().join("dsec-home"), "").unwrap();
     finished.exits_with(125).says(&["space", "free some"]);
     home.dsec("ls").succeeds();
 }
@@ -88,4 +88,29 @@ fn a_write_that_the_hosts_full_disk_fails_is_not_blamed_on_the_command() {
     let script = "data() { yes $(seq 999) | head -c 100000000; }; data >/f; data | cmp - /f";
     let finished = run.arg(script).finish();
     finished.exits_with(125).says(&["host's disk", "full", "free some"]);
+}
+
+#[test]
+fn writes_that_the_host_lost_fail_the_sandbox_even_after_room_is_made() {
+    let home = Home::on_small_disk("64m");
+    home.import("busybox", &[], &json!({}));
+    let create = || home.dsec("create --kind container --image busybox --memory 32M").succeeds();
+    let (writer, neighbour) = (create(), create());
+    let write = "dd if=/dev/zero of=/f bs=1M count=100; true";
+    home.dsec(&format!("exec {writer} sh -c"))
+        .arg(write)
+        .finish()
+        .exits_with(125)
+        .says(&["is lost"]);
+    home.dsec(&format!("exec {neighbour} sh -c")).arg("exit 3").finish().exits_with(3);
+    home.dsec(&format!("exec {writer} true")).is_refused(&["is lost", "host's disk"]);
+}
+
+#[test]
+fn a_directory_that_holds_other_files_is_not_taken_as_a_home() {
+    let home = Home::new();
+    fs::create_dir_all(home.path().join("guests/alice")).unwrap();
+    home.dsec("ls").is_refused(&["already holds \"guests\"", "new or empty directory"]);
+    fs::remove_dir(home.path().join("guests/alice")).unwrap();
+    fs::remove_dir(home.path().join("guests")).unwrap();
 }

@@ -8,3 +8,4 @@ mod support;
 mod bad_host;
 mod bad_input;
 mod first_use;
+mod races;

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use super::Suite;
 use crate::support::process::Drive;
@@ -16,6 +16,8 @@ cases![
     a_missing_path_is_named_and_nothing_is_written,
     a_link_in_the_sandbox_leads_to_no_file_of_the_hosts,
     copies_act_as_the_sandboxs_user_in_its_directory,
+    a_link_that_one_copy_planted_does_not_lead_the_next_astray,
+    holes_take_no_room_on_the_host,
 ];
 
 fn a_tree_with_odd_names_comes_back_the_same(suite: &Suite) {
@@ -86,4 +88,23 @@ fn copies_act_as_the_sandboxs_user_in_its_directory(suite: &Suite) {
     sandbox.cp("note @:").succeeds();
     assert_eq!(sandbox.sh("echo $A $PWD $(stat -c %U note)"), "b /home/app app\n");
     sandbox.cp("note @:/etc").is_refused(&["/etc/note", "Permission denied"]);
+}
+
+fn a_link_that_one_copy_planted_does_not_lead_the_next_astray(suite: &Suite) {
+    let (sandbox, private) = (suite.shared(), suite.home.scratch("precious"));
+    fs::write(&private, "the host's").unwrap();
+    sandbox.sh(&format!("mkdir /results; ln -s {} /results/log", private.display()));
+    sandbox.cp("@:/results results").succeeds();
+    sandbox.sh("rm /results/log; echo forged >/results/log");
+    sandbox.cp("@:/results/log results/log").is_refused(&["is a link"]);
+    sandbox.cp("@:/results/log results").succeeds();
+    assert_eq!(fs::read_to_string(private).unwrap(), "the host's");
+}
+
+fn holes_take_no_room_on_the_host(suite: &Suite) {
+    let sandbox = suite.shared();
+    sandbox.sh("truncate -s 2M /tmp/holes");
+    sandbox.cp("@:/tmp/holes holes").succeeds();
+    let copy = suite.home.scratch("holes").metadata().unwrap();
+    assert_eq!((copy.len(), copy.blocks()), (2 << 20, 0));
 }

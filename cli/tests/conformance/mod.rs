@@ -12,6 +12,7 @@ macro_rules! cases {
     };
 }
 
+mod blame;
 mod commands;
 mod daemon;
 mod files;
@@ -42,6 +43,7 @@ pub fn run(kind: Kind, own: &[&[Case]]) -> ExitCode {
         terminal::CASES,
         files::CASES,
         limits::CASES,
+        blame::CASES,
         images::CASES,
         software::CASES,
         sandboxes::CASES,

@@ -11,6 +11,7 @@ cases![
     every_namespace_is_its_own,
     seccomp_is_on_and_root_has_few_capabilities,
     nproc_follows_cpus,
+    nothing_tells_where_the_host_keeps_sandboxes,
 ];
 
 fn root_is_nobody_on_the_host_and_each_container_has_its_own_ids(suite: &Suite) {
@@ -52,4 +53,9 @@ fn nproc_follows_cpus(suite: &Suite) {
     let run = |cpus| suite.run(&format!("--image busybox --cpus {cpus}"), "nproc");
     assert_eq!(run(all).succeeds(), format!("{all}\n"));
     run(all + 1).is_refused(&["CPUs", &format!("1 to {all}")]);
+}
+
+fn nothing_tells_where_the_host_keeps_sandboxes(suite: &Suite) {
+    let told = suite.shared().sh("cat /sys/block/*/loop/backing_file /proc/[1-9]*/cgroup || true");
+    assert!(told.contains("0::") && !told.contains("dsec-") && !told.contains("guests"), "{told}");
 }

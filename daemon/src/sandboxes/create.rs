@@ -34,10 +34,13 @@ impl Sandboxes {
         let gone = || Error::platform("the client has gone");
         let job = spec.job.as_deref().map_or(Ok(""), check_job)?;
         let footprint = self.factory.check(kind, spec.limits)?;
-        let image = self.images.resolve(spec.image.as_deref()).await?;
-        let defaults = Defaults::new(&image.config, &spec)?;
-
         let demand = Demand { limit: spec.limits.memory.0, footprint: footprint.0 };
+        self.gate.check(demand)?;
+        let (image, layers) = self.images.resolve(spec.image.as_deref()).await?;
+        let defaults = Defaults::new(&image.config, &spec)?;
+        // Before admission, or those who wait for one boot would take every place.
+        self.factory.warm_up(kind, spec.limits).await?;
+
         let pass = tokio::select! {
             biased;
             () = self.closing.cancelled() => return Err(stopping()),
@@ -46,7 +49,7 @@ impl Sandboxes {
         };
         self.check_free_space()?;
         let workdir = defaults.workdir.clone();
-        let blueprint = Blueprint { kind, layers: image.layers, limits: spec.limits, workdir };
+        let blueprint = Blueprint { kind, layers, limits: spec.limits, workdir };
         let guest = self.factory.create(blueprint).await?;
         drop(pass);
 
@@ -65,8 +68,13 @@ impl Sandboxes {
             pid: handle.pid,
             memory_used: None,
         };
-        let record =
-            Record { sandbox: sandbox.clone(), guest: handle, defaults, ephemeral: spec.ephemeral };
+        let record = Record {
+            sandbox: sandbox.clone(),
+            guest: handle,
+            defaults,
+            image_size: ByteSize(image.size()),
+            ephemeral: spec.ephemeral,
+        };
         let recorded = tokio::select! {
             biased;
             () = abandoned => Err(gone()),

@@ -99,6 +99,10 @@ impl Sandboxes {
         let entry = lock(&self.all).remove(id).ok_or_else(|| unknown(id))?;
         if let Some(guest) = entry.sandbox.end(unknown(id)) {
             self.work.spawn(guest.destroy());
+        } else {
+            // It may be one that this daemon could not adopt, and left running.
+            let (factory, id) = (self.factory.clone(), id.clone());
+            self.work.spawn_blocking(move || factory.discard(id));
         }
         self.records.delete(id);
         Ok(())

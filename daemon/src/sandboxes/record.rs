@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use dsec_guest::{Handle, IntoCallError};
-use dsec_protocol::{Error, ErrorCode, Result, SandboxId, api};
+use dsec_protocol::{ByteSize, Error, ErrorCode, Result, SandboxId, api};
 use serde::{Deserialize, Serialize};
 
 use super::defaults::Defaults;
@@ -18,6 +18,7 @@ pub struct Record {
     pub sandbox: api::Sandbox,
     pub guest: Handle,
     pub defaults: Defaults,
+    pub image_size: ByteSize,
     /// Whether it ends with the connection that created it.
     pub ephemeral: bool,
 }
@@ -100,7 +101,7 @@ mod tests {
         "state":"running","failure":null,"image":"host","image_digest":"00","limits":{"memory":1,
         "cpus":1,"disk":2,"processes":3},"job":null,"created_ms":4,"pid":5,"memory_used":null},
         "guest":{"id":"ab","kind":"microvm","pid":5,"origin":"template-x"},
-        "defaults":{"env":{"A":"b"},"user":null,"workdir":"/app"},"ephemeral":false}}"#;
+        "defaults":{"env":{"A":"b"},"user":null,"workdir":"/app"},"image_size":6,"ephemeral":false}}"#;
 
     #[test]
     fn the_first_format_is_read_and_debris_is_cleared() {

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use dsec_guest::{Guest, blocking};
 use dsec_protocol::api::{self, State};
-use dsec_protocol::{Error, Result, SandboxId};
+use dsec_protocol::{ByteSize, Error, Result, SandboxId};
 
 use super::defaults::Defaults;
 use super::record::Record;
@@ -27,6 +27,12 @@ impl Sandbox {
 
     pub fn defaults(&self) -> &Defaults {
         &self.record.defaults
+    }
+
+    /// The most that its files can hold, apart from holes and hard links.
+    pub fn capacity(&self) -> ByteSize {
+        let limits = self.record.sandbox.limits;
+        ByteSize(self.record.image_size.0 + limits.disk.0 + limits.memory.0)
     }
 
     pub fn guest(&self) -> Result<Arc<Guest>> {

@@ -5,6 +5,7 @@
 
 mod hierarchy;
 mod root;
+mod workload;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -69,29 +70,9 @@ impl Cgroup {
         File::open(&self.unified)
     }
 
-    /// Lets `owner` make groups below this one, and returns the directory to do that in. The
-    /// limits stay out of its reach.
-    pub fn delegate(&self, owner: u32) -> io::Result<File> {
-        for path in [self.unified.clone(), self.unified.join("cgroup.procs")] {
-            std::os::unix::fs::chown(path, Some(owner), Some(owner))?;
-        }
-        File::open(&self.unified)
-    }
-
-    /// Swap does not extend the memory limit.
     pub fn limit(&self, memory: u64, cpus: u16, processes: u32) -> io::Result<()> {
-        let (memory, quota) = (memory.to_string(), u64::from(cpus) * CPU_PERIOD_US);
-        let where_there_is_swap = |result: io::Result<()>| match result {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            result => result,
-        };
-        if let Some(path) = self.v1.get(&Controller::Memory) {
-            write(&path.join("memory.limit_in_bytes"), &memory)?;
-            where_there_is_swap(write(&path.join("memory.memsw.limit_in_bytes"), &memory))?;
-        } else {
-            write(&self.unified.join("memory.max"), &memory)?;
-            where_there_is_swap(write(&self.unified.join("memory.swap.max"), "0"))?;
-        }
+        self.limit_memory(memory)?;
+        let quota = u64::from(cpus) * CPU_PERIOD_US;
         match self.v1.get(&Controller::Cpu) {
             Some(path) => match write(&path.join("cpu.cfs_quota_us"), &quota.to_string()) {
                 // v1 refuses a quota above an ancestor's, which then is the limit anyway.
@@ -103,9 +84,21 @@ impl Cgroup {
         write(&self.file(Controller::Pids, "pids.max", "pids.max"), &processes.to_string())
     }
 
-    /// A file with the line `oom_kill COUNT`.
-    pub fn memory_events(&self) -> io::Result<File> {
-        File::open(self.file(Controller::Memory, "memory.oom_control", "memory.events"))
+    /// Swap does not extend it.
+    pub fn limit_memory(&self, memory: u64) -> io::Result<()> {
+        let memory = memory.to_string();
+        let where_there_is_swap = |result: io::Result<()>| match result {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            result => result,
+        };
+        if let Some(path) = self.v1.get(&Controller::Memory) {
+            write(&path.join("memory.limit_in_bytes"), &memory)?;
+            where_there_is_swap(write(&path.join("memory.memsw.limit_in_bytes"), &memory))?;
+        } else {
+            write(&self.unified.join("memory.max"), &memory)?;
+            where_there_is_swap(write(&self.unified.join("memory.swap.max"), "0"))?;
+        }
+        Ok(())
     }
 
     /// All memory charged to the group, the kernel's included.

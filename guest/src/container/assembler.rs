@@ -16,10 +16,9 @@ use dsec_layerfs::Digest;
 use rustix::fs::CWD;
 use rustix::mount::{MountAttrFlags, OpenTreeFlags, UnmountFlags, open_tree, unmount};
 use rustix::process::chdir;
-use rustix::thread::UnshareFlags;
 
 use super::loop_device::LoopDevice;
-use crate::{jail, sys};
+use crate::{OpenLayer, jail, sys};
 
 /// Containers share a layer's cached pages only if they get the same mount of it, so mounts are
 /// kept. Unmounting one here does not take it from the containers that use it.
@@ -58,7 +57,7 @@ impl Assembler {
     /// Stacks `layers` on the mounted `disk`, and returns the overlay as a detached mount.
     pub fn assemble(
         &self,
-        layers: Vec<(Digest, File)>,
+        layers: Vec<OpenLayer>,
         user_namespace: File,
         disk: OwnedFd,
     ) -> Pending<OwnedFd> {
@@ -83,7 +82,7 @@ impl Assembler {
 }
 
 fn enter_workshop() -> io::Result<()> {
-    sys::unshare(UnshareFlags::FS | UnshareFlags::NEWNS)?;
+    sys::unshare_mounts()?;
     let kept = [("dev", clone_mount("/dev")?), ("proc", clone_mount("/proc")?)];
     jail::leave_host_files(|| {
         fs::create_dir(&BENCH[1..])?;
@@ -110,13 +109,13 @@ struct Workshop {
 impl Workshop {
     fn assemble(
         &mut self,
-        layers: &[(Digest, File)],
+        layers: &[OpenLayer],
         user_namespace: &File,
         disk: OwnedFd,
     ) -> io::Result<OwnedFd> {
         attach(detached("tmpfs", &[], MountAttrFlags::empty())?, BENCH)?;
         chdir(BENCH)?;
-        for (index, (digest, file)) in layers.iter().enumerate() {
+        for (index, OpenLayer { digest, file }) in layers.iter().enumerate() {
             self.mount_layer(digest, file).cannot(format_args!("use layer {digest}"))?;
             let layer = clone_mount(&format!("/{digest}"))?;
             sys::map_ids(&layer, user_namespace).cannot("map a layer's owners")?;

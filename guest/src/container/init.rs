@@ -7,7 +7,6 @@ use std::os::unix::net::UnixStream;
 use dsec_agent::api::CONTAINER_ARGUMENT;
 use dsec_agent::context::Context;
 use dsec_agent::link;
-use rustix::thread::UnshareFlags;
 
 use super::seccomp;
 use crate::{jail, sys};
@@ -18,7 +17,6 @@ pub fn init_main(socket: &UnixStream) -> io::Result<()> {
     let ((), descriptors) = link::receive(socket)?;
     let become_agent = || {
         let [agent] = link::exactly(descriptors)?;
-        sys::unshare(UnshareFlags::NEWCGROUP).cannot("make a cgroup namespace")?;
         jail::become_user(0).cannot("become the container's root")?;
         sys::install_filter(&mut seccomp::filter()).cannot("install the seccomp filter")?;
         let argument = CString::new(CONTAINER_ARGUMENT)?;

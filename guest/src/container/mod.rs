@@ -4,6 +4,7 @@
 //! layers through mounts that map their owners onto those.
 
 mod assembler;
+mod disk_health;
 mod init;
 mod loop_device;
 mod seccomp;
@@ -32,11 +33,14 @@ use crate::backend::{Backend, Body};
 use crate::cell::{AGENT_SOCKET, Cell};
 use crate::disks::BlankDisks;
 use crate::jail::Role;
-use crate::{AGENT, IntoCallError, doctor};
+use crate::{AGENT, IntoCallError, OpenLayer, doctor};
 
 /// The host's ids that containers use, within the range that systemd sets aside for the purpose.
 const HOST_IDS: std::ops::Range<u32> = 0x4000_0000..0x7000_0000;
 const IDS_EACH: u32 = 1 << 16;
+
+/// What the agent may use beside the workload, for all the calls that it serves at once.
+const AGENT_MEMORY: u64 = 256 << 20;
 
 pub struct Containers {
     agent: File,
@@ -61,7 +65,7 @@ impl Containers {
         Ok(Self { agent, disks: BlankDisks::default(), shared: Arc::new(shared) })
     }
 
-    fn spawn(&self, cell: &mut Cell, disk: &File) -> io::Result<Waiting> {
+    fn spawn(&self, cell: &mut Cell, disk: &File) -> io::Result<Container> {
         let device = LoopDevice::attach(disk)?;
         let first_id = first_id(&device)?;
         let source = format!("source={}", device.path());
@@ -69,7 +73,8 @@ impl Containers {
         let disk = rootfs::detached("ext4", &options, MountAttrFlags::empty())?;
         rootfs::furnish_disk(disk.as_fd(), first_id)?;
 
-        let socket = cell.launch(Role::ContainerInit)?;
+        let cgroup_files = cell.cgroup.split_for(first_id).cannot("divide the cgroup")?;
+        let socket = cell.launch(Role::ContainerInit { owner: first_id })?;
         let proc = format!("/proc/{}", cell.process()?.pid());
         for map in ["uid_map", "gid_map"] {
             fs::write(format!("{proc}/{map}"), format!("0 {first_id} {IDS_EACH}"))
@@ -78,11 +83,13 @@ impl Containers {
         let user_namespace = File::open(format!("{proc}/ns/user"))?;
         link::send(&socket, &(), &[self.agent.as_fd()])?;
         let listener = cell.listen(AGENT_SOCKET)?;
-        let (cgroup, events) = (cell.cgroup.delegate(first_id)?, cell.cgroup.memory_events()?);
-        let sent = link::send(&socket, &(), &[listener.as_fd(), cgroup.as_fd(), events.as_fd()]);
+        let descriptors: Vec<_> =
+            [listener.as_fd()].into_iter().chain(cgroup_files.iter().map(AsFd::as_fd)).collect();
+        let sent = link::send(&socket, &(), &descriptors);
         // If the process has already failed, its report says more than the broken pipe.
         link::await_report(&socket).and(sent).cannot("set the container up")?;
-        Ok(Waiting { socket, user_namespace, disk, shared: self.shared.clone() })
+        let waiting = Waiting { socket, user_namespace, disk, shared: self.shared.clone() };
+        Ok(Container { device: format!("loop{}", device.number()), waiting: Some(waiting) })
     }
 }
 
@@ -103,11 +110,11 @@ impl Backend for Containers {
 
     fn prepare(&self, cell: &mut Cell, shape: Limits) -> Result<Box<dyn Body>> {
         let disk = self.disks.make(shape.disk, &cell.directory)?;
-        Ok(Box::new(Container(Some(self.spawn(cell, &disk).or_fail()?))))
+        Ok(Box::new(self.spawn(cell, &disk).or_fail()?))
     }
 
-    fn adopt(&self, _: &Cell, _: Option<&str>) -> Result<Box<dyn Body>> {
-        Ok(Box::new(Container(None)))
+    fn adopt(&self, _: &Cell, origin: Option<&str>) -> Result<Box<dyn Body>> {
+        Ok(Box::new(Container { device: origin.unwrap_or_default().to_owned(), waiting: None }))
     }
 
     fn forget_layers(&self, layers: &[Digest]) {
@@ -116,7 +123,11 @@ impl Backend for Containers {
 }
 
 /// Once a container has started, its own namespaces hold all its mounts and devices.
-struct Container(Option<Waiting>);
+struct Container {
+    /// The name of its disk's device.
+    device: String,
+    waiting: Option<Waiting>,
+}
 
 struct Waiting {
     socket: UnixStream,
@@ -129,15 +140,17 @@ impl Body for Container {
     fn start(
         &mut self,
         cell: &Cell,
-        layers: Vec<(Digest, File)>,
+        layers: Vec<OpenLayer>,
         limits: Limits,
     ) -> Result<Option<MachineStart>> {
         let started = || Error::platform("the container has already started");
-        let Waiting { socket, user_namespace, disk, shared } = self.0.take().ok_or_else(started)?;
+        let Waiting { socket, user_namespace, disk, shared } =
+            self.waiting.take().ok_or_else(started)?;
         let start = || {
             let root = shared.assembler.assemble(layers, user_namespace, disk);
             // The agent is one of the group's processes, and not one of the user's.
-            cell.cgroup.limit(limits.memory.0, limits.cpus, limits.processes + 1)?;
+            cell.cgroup.limit(limits.memory.0 + AGENT_MEMORY, limits.cpus, limits.processes + 1)?;
+            cell.cgroup.workload().limit_memory(limits.memory.0)?;
             cell.process()?.pin(&shared.deal_cpus(limits.cpus)).cannot("choose the CPUs")?;
             link::send(&socket, &(), &[root.wait()?.as_fd()])
         };
@@ -145,7 +158,11 @@ impl Body for Container {
     }
 
     fn origin(&self) -> Option<String> {
-        None
+        Some(self.device.clone())
+    }
+
+    fn check(&self) -> Result<()> {
+        disk_health::check(&self.device)
     }
 
     fn last_words(&mut self) -> Option<Error> {

@@ -7,7 +7,8 @@ use std::process::ExitCode;
 
 use dsec_agent::context::Context;
 use dsec_agent::link;
-use rustix::thread::UnshareFlags;
+use rustix::process::Uid;
+use rustix::thread::{self, CapabilitiesSecureBits, UnshareFlags};
 
 use super::Role;
 use crate::cgroup::Cgroup;
@@ -29,11 +30,13 @@ fn run() -> io::Result<()> {
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let ((role, cgroup), _): ((Role, Cgroup), _) = link::receive(&socket)?;
-    let namespaces = match role {
-        Role::ContainerInit => NAMESPACES | UnshareFlags::NEWUSER,
-        Role::Vmm => NAMESPACES,
-    };
     let cloned = cgroup.enter().and_then(|unified| {
+        let namespaces = match role {
+            Role::ContainerInit { owner } => {
+                act_as(owner).map(|()| NAMESPACES | UnshareFlags::NEWUSER)?
+            }
+            Role::Vmm => NAMESPACES,
+        };
         sys::clone_sibling(namespaces, &unified).cannot("make the sandbox's namespaces")
     });
     // The clone says nothing until it is spoken to, so this answer is the first on the socket.
@@ -42,7 +45,16 @@ fn run() -> io::Result<()> {
     }
     rustix::process::setsid()?;
     match role {
-        Role::ContainerInit => container::init_main(&socket),
+        Role::ContainerInit { .. } => container::init_main(&socket),
         Role::Vmm => microvm::vmm_main(socket),
     }
+}
+
+/// Changes the effective user and keeps every capability.
+///
+/// What a user namespace uses of inotify, queued signals and the like counts against its owner's
+/// quota too. If that were root, one container could use up the host's and all its neighbours'.
+fn act_as(owner: u32) -> io::Result<()> {
+    thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
+    Ok(thread::set_thread_res_uid(Uid::ROOT, Uid::from_raw(owner), Uid::ROOT)?)
 }

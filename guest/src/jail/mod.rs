@@ -33,7 +33,10 @@ const STEP_PATIENCE: Duration = Duration::from_secs(300);
 /// What the jailed process becomes.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum Role {
-    ContainerInit,
+    /// In a user namespace that belongs to the host's user `owner`.
+    ContainerInit {
+        owner: u32,
+    },
     Vmm,
 }
 

@@ -30,9 +30,11 @@ fn unusable(error: linux::Error) -> Error {
     Error::new(ErrorCode::Unsupported, error)
 }
 
-/// The kernel at `path`, else the host's own.
+/// The kernel at `path`, else the host's own, if it has the drivers that a guest needs.
 pub fn find_kernel(path: Option<&Path>) -> Result<Kernel> {
-    path.map_or_else(Kernel::of_host, Kernel::at).map_err(unusable)
+    let kernel = path.map_or_else(Kernel::of_host, Kernel::at).map_err(unusable)?;
+    kernel.check_modules(&MODULES).map_err(unusable)?;
+    Ok(kernel)
 }
 
 /// The kernel's ELF image and the initramfs.

@@ -1,12 +1,10 @@
 //! One clone of a template.
 
-use std::fs::File;
 use std::os::fd::AsFd;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use dsec_agent::api::{LayerExtent, MachineStart};
-use dsec_layerfs::Digest;
 use dsec_protocol::api::Limits;
 use dsec_protocol::{Error, Result};
 use dsec_snapshot::{Pager, Registration, WorkingSet};
@@ -18,7 +16,7 @@ use super::template::Template;
 use crate::backend::Body;
 use crate::cell::Cell;
 use crate::jail::Process;
-use crate::{IntoCallError, disks, sys};
+use crate::{IntoCallError, OpenLayer, disks, sys};
 
 const EXIT_PATIENCE: Duration = Duration::from_secs(120);
 
@@ -89,10 +87,10 @@ impl Body for MicroVm {
     fn start(
         &mut self,
         _: &Cell,
-        layers: Vec<(Digest, File)>,
+        layers: Vec<OpenLayer>,
         limits: Limits,
     ) -> Result<Option<MachineStart>> {
-        let files: Vec<_> = layers.iter().map(|(_, file)| file.as_fd()).collect();
+        let files: Vec<_> = layers.iter().map(|layer| layer.file.as_fd()).collect();
         let placements = self.vmm.run(&files).map_err(|error| self.explain(error))?;
         let extent = |Placement { window, offset, len }| LayerExtent {
             pmem: window == Window::Pmem,

@@ -77,6 +77,14 @@ impl Backend for MicroVms {
         limits
     }
 
+    fn is_warm(&self, shape: Limits) -> bool {
+        self.templates.ready(shape).is_some()
+    }
+
+    fn warm_up(&self, shape: Limits) -> Result<()> {
+        self.templates.get(shape).map(drop)
+    }
+
     fn prepare(&self, cell: &mut Cell, shape: Limits) -> Result<Box<dyn Body>> {
         let template = self.templates.get(shape)?;
         let machine = self.templates.machine_shape(shape);

@@ -19,7 +19,7 @@ use super::template::Template;
 use crate::backend::Body;
 use crate::cell::{AGENT_SOCKET, Cell, Cells};
 use crate::guest::{START_PATIENCE, call_agent};
-use crate::{AGENT, IntoCallError};
+use crate::{AGENT, IntoCallError, OpenLayer};
 
 /// The one static program at hand is the agent. As a command it prints a line and exits.
 const PROGRAM: &str = "rehearse";
@@ -56,7 +56,8 @@ fn make_image(directory: &Path) -> Result<(Store, Layer)> {
 
 fn run_command(clone: &mut MicroVm, cell: &Cell, store: &Store, layer: Layer) -> Result<()> {
     let agent = call_agent(cell.connect(AGENT_SOCKET).or_fail()?)?;
-    let layers = vec![(layer.digest, store.layer_file(&layer).or_fail()?)];
+    let layers =
+        vec![OpenLayer { digest: layer.digest, file: store.layer_file(&layer).or_fail()?.into() }];
     let machine = clone.start(cell, layers, Limits::default())?;
     let calls = tokio::time::timeout(START_PATIENCE, async {
         agent

@@ -92,18 +92,21 @@ impl Templates {
         Shape { memory, vcpus, layer_window: self.layer_window }
     }
 
+    /// The template for `limits`, if it is open and sound.
+    pub fn ready(&self, limits: Limits) -> Option<Arc<Template>> {
+        self.find(&self.name(limits)).filter(|template| !template.damaged.load(Ordering::Relaxed))
+    }
+
     /// The template for `limits`. However many ask at once, it is booted once.
     pub fn get(&self, limits: Limits) -> Result<Arc<Template>> {
-        let shape = self.machine_shape(limits);
-        let name = format!("{}-{}-{}-{}", self.family, shape.memory, shape.vcpus, limits.disk.0);
-        let sound = || self.find(&name).filter(|it| !it.damaged.load(Ordering::Relaxed));
-        if let Some(template) = sound() {
+        if let Some(template) = self.ready(limits) {
             return Ok(template);
         }
         let _making = lock(&self.making);
-        if let Some(template) = sound() {
+        if let Some(template) = self.ready(limits) {
             return Ok(template);
         }
+        let name = self.name(limits);
         if self.find(&name).is_none() {
             match self.load(&name) {
                 Ok(Some(template)) => return Ok(template),
@@ -111,7 +114,7 @@ impl Templates {
                 Err(error) => tracing::warn!(name, %error, "booting a template again"),
             }
         }
-        self.make(&name, shape, limits)
+        self.make(&name, self.machine_shape(limits), limits)
     }
 
     /// The template of a guest that an earlier daemon started.
@@ -144,6 +147,11 @@ impl Templates {
 
     pub fn boots(&self) -> u64 {
         self.boots.load(Ordering::Relaxed)
+    }
+
+    fn name(&self, limits: Limits) -> String {
+        let Shape { memory, vcpus, .. } = self.machine_shape(limits);
+        format!("{}-{memory}-{vcpus}-{}", self.family, limits.disk.0)
     }
 
     fn find(&self, name: &str) -> Option<Arc<Template>> {

@@ -33,7 +33,15 @@ impl Client {
 
     /// Copies the file or tree `source` in a sandbox to the local `destination`, as
     /// [`tree::unpack`] describes. It is read as the sandbox's user.
+    ///
+    /// A `destination` that is a link is refused, since an earlier download may have planted it,
+    /// unless it is under `/dev` or ends in `/`.
     pub async fn download(&self, id: &SandboxId, source: &Path, destination: &Path) -> Result<()> {
+        if destination.is_symlink() && !destination.starts_with("/dev") {
+            return Err(Error::invalid(format!(
+                "{destination:?} is a link, which a sandbox may have made; remove it, or name where it leads"
+            )));
+        }
         let request = Request::Download { id: id.clone(), path: bytes_of(source) };
         let events = self.0.start(&request).await?.events;
         let (name, destination) = (tree::name_of(source).to_owned(), destination.to_owned());

@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -32,7 +32,7 @@ pub fn unpack(stream: impl Read, destination: &Path, name: &OsStr) -> Result<(),
     {
         // The user named a link or a device such as /dev/stdout, and means what it leads to.
         let mut file = File::create(destination).map_err(failed("write", destination))?;
-        return unpacker.content(&mut file, destination);
+        return unpacker.content(destination, |piece| file.write_all(piece));
     }
     let (parent, name) = match (destination.parent(), destination.file_name()) {
         (Some(parent), Some(own_name)) if !into => (Path::new(".").join(parent), own_name),
@@ -66,7 +66,7 @@ impl<R: Read> Unpacker<R> {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 let file = openat(parent, partial, flags, Mode::RUSR | Mode::WUSR);
                 let mut file = File::from(file.map_err(failed("write", path))?);
-                self.content(&mut file, path)?;
+                self.content(path, |piece| write_sparsely(&mut file, piece))?;
                 apply(attributes, &file, path)
             }),
             Record::Symlink { target, .. } => replace(parent, name, path, |partial| {
@@ -103,7 +103,11 @@ impl<R: Read> Unpacker<R> {
         }
     }
 
-    fn content(&mut self, file: &mut File, path: &Path) -> Result<(), Error> {
+    fn content(
+        &mut self,
+        path: &Path,
+        mut write: impl FnMut(&[u8]) -> io::Result<()>,
+    ) -> Result<(), Error> {
         loop {
             let mut length = [0; 4];
             self.stream.read_exact(&mut length)?;
@@ -113,9 +117,18 @@ impl<R: Read> Unpacker<R> {
                 return Ok(());
             }
             self.stream.read_exact(piece)?;
-            file.write_all(piece).map_err(failed("write", path))?;
+            write(piece).map_err(failed("write", path))?;
         }
     }
+}
+
+/// A hole that cost the sender nothing should cost the receiver nothing.
+fn write_sparsely(file: &mut File, piece: &[u8]) -> io::Result<()> {
+    if piece.iter().any(|byte| *byte != 0) {
+        return file.write_all(piece);
+    }
+    let end = file.seek(SeekFrom::Current(piece.len().try_into().map_err(io::Error::other)?))?;
+    file.set_len(end)
 }
 
 /// Has `make` create an entry under a passing name, then moves it over `name`.

@@ -77,11 +77,19 @@ impl Kernel {
 
     /// The modules `names` and all that they need, in the order to load them, less what is built in.
     pub fn modules(&self, names: &[&str]) -> Result<Vec<Module>, Error> {
-        let directory = self.module_directory().ok_or_else(|| Error::NoModules {
+        modules::load_order(&self.require_module_directory()?, names)
+    }
+
+    /// Fails unless each of `names` is built in or installed. It reads no module.
+    pub fn check_modules(&self, names: &[&str]) -> Result<(), Error> {
+        modules::check(&self.require_module_directory()?, names)
+    }
+
+    fn require_module_directory(&self) -> Result<PathBuf, Error> {
+        self.module_directory().ok_or_else(|| Error::NoModules {
             image: self.path.clone(),
             release: self.release.clone(),
-        })?;
-        modules::load_order(&directory, names)
+        })
     }
 
     fn unpack(&self, payload: Payload) -> io::Result<File> {

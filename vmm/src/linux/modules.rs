@@ -21,19 +21,39 @@ pub struct Module {
 
 /// Reads the modules `names` and all that they need from `directory`, each after its needs.
 pub fn load_order(directory: &Path, names: &[&str]) -> Result<Vec<Module>, Error> {
+    with_resolver(directory, |mut resolver| {
+        names.iter().try_for_each(|name| resolver.require(name))?;
+        Ok(resolver.ordered)
+    })
+}
+
+/// Fails unless each of `names` is built in, or has a file under `directory`.
+pub fn check(directory: &Path, names: &[&str]) -> Result<(), Error> {
+    with_resolver(directory, |resolver| {
+        let lacks =
+            |name: &String| !resolver.provided.contains(name) && resolver.file_of(name).is_none();
+        let missing = names.iter().map(|name| canonical(name)).find(lacks);
+        missing.map_or(Ok(()), |name| {
+            Err(Error::MissingModule { name, directory: directory.to_owned() })
+        })
+    })
+}
+
+fn with_resolver<T>(
+    directory: &Path,
+    work: impl FnOnce(Resolver<'_>) -> Result<T, Error>,
+) -> Result<T, Error> {
     let list = |name| {
         let path = directory.join(name);
         fs::read_to_string(&path).map_err(Error::reading(&path))
     };
     let (loadable, built_in) = (list("modules.order")?, list("modules.builtin")?);
-    let mut resolver = Resolver {
+    work(Resolver {
         directory,
         loadable: loadable.lines().map(|path| (name_at(path), path)).collect(),
         provided: built_in.lines().map(name_at).collect(),
         ordered: Vec::new(),
-    };
-    names.iter().try_for_each(|name| resolver.require(name))?;
-    Ok(resolver.ordered)
+    })
 }
 
 struct Resolver<'a> {

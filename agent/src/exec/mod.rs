@@ -1,19 +1,21 @@
 //! One command, from its fork to its verdict.
 
+mod verdict;
+
 use std::future::pending;
 use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
 use dsec_protocol::mux::{Channels, Input, Stream};
-use dsec_protocol::{Command, Control, Error, Exit, Limit, Outcome, Progress, Result, Truncated};
+use dsec_protocol::{Command, Control, Error, Exit, Outcome, Progress, Result, Truncated};
 use rustix::process::WaitStatus;
 use tokio::sync::{Notify, mpsc, watch};
-use tokio::time::{Instant, sleep};
+pub use verdict::limit_behind;
 
 use crate::api::Actor;
 use crate::process::{Child, ParentEnds, Spawner, program};
-use crate::streams::End;
+use crate::streams::{Clock, End};
 
 /// Sent by the caller, these ask for the command's end and not just for its attention.
 const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
@@ -33,14 +35,18 @@ impl Unwanted {
 
 pub async fn run(spawner: &Spawner, command: &Command, channels: Channels) -> Result<Exit> {
     let Channels { input, controls, output } = channels;
-    let started = Instant::now();
-    let oom_kills = spawner.oom_kills();
-    let (ParentEnds { stdin, stdout, stderr }, child) = match spawn(spawner, command) {
+    let (clock, memory_before) = (Clock::start(), spawner.memory_tally());
+    let (ParentEnds { stdin, stdout, stderr }, mut child) = match spawn(spawner, command) {
         Ok(spawned) => spawned,
         Err(error) => {
             let limit = limit_behind(&error)
                 .ok_or_else(|| Error::platform(format!("cannot start the command: {error}")))?;
-            return Ok(Exit::new(Outcome::Limit { limit }, Truncated::default(), Duration::ZERO));
+            return Ok(Exit::new(
+                Outcome::Limit { limit },
+                Truncated::default(),
+                Duration::ZERO,
+                Duration::ZERO,
+            ));
         }
     };
 
@@ -49,22 +55,29 @@ pub async fn run(spawner: &Spawner, command: &Command, channels: Channels) -> Re
     let has_ended = watch::Sender::new(false);
     let supervised = async {
         let ending = tokio::select! {
-            ending = supervise(child, command, controls, terminal.as_deref(), &unwanted) => ending,
+            ending = supervise(&mut child, timeout(command, &clock), controls, terminal.as_deref(), &unwanted) => ending,
             never = feed(stdin, input, command) => match never {},
         };
         has_ended.send_replace(true);
         // The verdict is settled now, however long the caller takes to read the output.
-        let outcome = ending.map(|status| match status {
-            Some(status) => outcome(status, || spawner.oom_kills() > oom_kills),
-            None => Outcome::TimedOut,
-        });
-        (outcome, started.elapsed())
+        let starvation = || spawner.memory_tally().starvation_since(memory_before);
+        let outcome = match (ending, child.set_up_failure()) {
+            (_, Some(failure)) => {
+                Err(Error::platform(format!("cannot start the command: {failure}")))
+            }
+            (Ok(status), None) => verdict::judge(status, starvation),
+            (Err(error), None) => {
+                Err(Error::platform(format!("lost track of the command: {error}"))
+                    .with_progress(Progress::Unknown))
+            }
+        };
+        (outcome, clock.read())
     };
     let forward = async |end: Option<Rc<End>>, stream| {
         let ended = async { has_ended.subscribe().wait_for(|ended| *ended).await.is_ok() };
         let Some(end) = end else { return 0 };
         tokio::select! {
-            left_out = end.forward(stream, &output, command.output_limit(), ended) => {
+            left_out = end.forward(stream, &output, command.output_limit(), &clock, ended) => {
                 end.discard_rest();
                 left_out
             }
@@ -72,17 +85,12 @@ pub async fn run(spawner: &Spawner, command: &Command, channels: Channels) -> Re
             () = unwanted.of(stream).notified() => 0,
         }
     };
-    let ((outcome, duration), stdout_cut, stderr_cut) = tokio::join!(
+    let ((outcome, (duration, stalled)), stdout_cut, stderr_cut) = tokio::join!(
         supervised,
         forward(Some(stdout), Stream::Stdout),
         forward(stderr.map(Rc::new), Stream::Stderr),
     );
-
-    let outcome = outcome.map_err(|error| {
-        Error::platform(format!("lost track of the command: {error}"))
-            .with_progress(Progress::Unknown)
-    })?;
-    Ok(Exit::new(outcome, Truncated { stdout: stdout_cut, stderr: stderr_cut }, duration))
+    Ok(Exit::new(outcome?, Truncated { stdout: stdout_cut, stderr: stderr_cut }, duration, stalled))
 }
 
 fn spawn<'a>(spawner: &'a Spawner, command: &Command) -> io::Result<(ParentEnds, Child<'a>)> {
@@ -95,21 +103,17 @@ fn spawn<'a>(spawner: &'a Spawner, command: &Command) -> io::Result<(ParentEnds,
     Ok((ours, child))
 }
 
-/// The limit of the sandbox's, if any, that kept a process from starting.
-pub fn limit_behind(error: &io::Error) -> Option<Limit> {
-    match error.kind() {
-        io::ErrorKind::WouldBlock => Some(Limit::Processes),
-        io::ErrorKind::OutOfMemory => Some(Limit::Memory),
-        _ => None,
+async fn timeout(command: &Command, clock: &Clock) {
+    match command.timeout_ms {
+        Some(millis) => clock.reach(Duration::from_millis(millis)).await,
+        None => pending().await,
     }
 }
 
 async fn feed(stdin: Option<End>, mut input: Input, command: &Command) -> std::convert::Infallible {
-    if let Some(stdin) = stdin {
-        if command.stdin {
-            stdin.feed(&mut input).await;
-        }
-        if command.terminal.is_some() {
+    if let Some(stdin) = stdin.filter(|_| command.stdin) {
+        stdin.feed(&mut input).await;
+        if stdin.is_reading_lines() {
             let _ = stdin.write(TERMINAL_END_OF_FILE).await;
         }
     }
@@ -118,18 +122,13 @@ async fn feed(stdin: Option<End>, mut input: Input, command: &Command) -> std::c
 
 /// Obeys the caller until the command ends. Returns `None` if it timed out.
 async fn supervise(
-    mut child: Child<'_>,
-    command: &Command,
+    child: &mut Child<'_>,
+    timeout: impl Future<Output = ()>,
     mut controls: mpsc::Receiver<Control>,
     terminal: Option<&End>,
     unwanted: &Unwanted,
 ) -> io::Result<Option<WaitStatus>> {
-    let mut timeout = std::pin::pin!(async {
-        match command.timeout_ms {
-            Some(millis) => sleep(Duration::from_millis(millis)).await,
-            None => pending().await,
-        }
-    });
+    let mut timeout = std::pin::pin!(timeout);
     let mut asked_to_end = false;
     let status = loop {
         tokio::select! {
@@ -156,16 +155,4 @@ async fn supervise(
         child.kill_all().await?;
     }
     Ok(status)
-}
-
-fn outcome(status: WaitStatus, ran_out_of_memory: impl FnOnce() -> bool) -> Outcome {
-    let byte = |number: i32| u8::try_from(number).unwrap_or(u8::MAX);
-    let (signal, code) = (status.terminating_signal(), status.exit_status());
-    // A shell whose last command was killed passes that on as its exit code.
-    let killed = signal == Some(libc::SIGKILL) || code == Some(128 + libc::SIGKILL);
-    match signal {
-        _ if killed && ran_out_of_memory() => Outcome::Limit { limit: Limit::Memory },
-        Some(signal) => Outcome::Signalled { signal: byte(signal) },
-        None => Outcome::Exited { exit_code: code.map_or(u8::MAX, byte) },
-    }
 }

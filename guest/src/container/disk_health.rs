@@ -1,0 +1,26 @@
+//! Whether the host has failed a container's disk.
+//!
+//! The disk is a sparse file, so a full host fails writes that the container's file system has long
+//! since accepted. The data is then gone, and the only trace is in ext4's counters.
+
+use std::fs;
+
+use dsec_protocol::{Error, Result};
+
+/// A failed write of data counts as a warning, and one of metadata as an error.
+const COUNTERS: [&str; 2] = ["warning_count", "errors_count"];
+
+/// Checks the file system on `device`, such as `loop3`.
+pub fn check(device: &str) -> Result<()> {
+    let counted = |name| {
+        fs::read_to_string(format!("/sys/fs/ext4/{device}/{name}"))
+            .is_ok_and(|count| count.trim() != "0")
+    };
+    if COUNTERS.into_iter().any(counted) {
+        return Err(Error::platform(
+            "the host's disk has lost some of its writes, most likely by being full; \
+             free some space on the disk that holds DSEC_HOME",
+        ));
+    }
+    Ok(())
+}
