@@ -40,6 +40,21 @@ impl Extent {
 }
 
 impl Blob {
+    /// The blob that [`Transaction::add_bytes`](crate::Transaction::add_bytes) makes of `bytes`.
+    pub fn of_bytes(bytes: &[u8]) -> Self {
+        let extent = |(offset, chunk): (u64, &[u8])| {
+            let len = chunk.len().try_into().ok().filter(|_| !is_zero(chunk))?;
+            Some(Extent { offset, len, chunk: Digest::of(chunk) })
+        };
+        let chunks = (0..).step_by(CHUNK_SIZE).zip(bytes.chunks(CHUNK_SIZE));
+        Self { size: bytes.len() as u64, extents: chunks.filter_map(extent).collect() }
+    }
+
+    /// Its name in a store.
+    pub fn digest(&self) -> Digest {
+        Digest::of(&self.encode())
+    }
+
     /// The extents that hold any of the bytes in `range`.
     pub fn extents_in(&self, range: std::ops::Range<u64>) -> &[Extent] {
         let first = self.extents.partition_point(|extent| extent.end() <= range.start);

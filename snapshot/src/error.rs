@@ -28,12 +28,17 @@ pub enum Error {
         /// Its format.
         version: u32,
     },
-    /// Memory must be one or more whole pages.
-    #[error("{0} bytes cannot be a guest's memory; give a multiple of 4 KiB")]
-    NotWholePages(u64),
-    /// The layout is malformed, or is not that of the pool.
-    #[error("the memory layout does not fit the pool; take both from the same snapshot")]
+    /// Memory and disk must be whole pages.
+    #[error(
+        "a guest's memory or disk cannot have {0} bytes; give a multiple of 4 KiB, up to 1 TiB"
+    )]
+    BadSize(u64),
+    /// The layout is malformed, or is not that of the pools.
+    #[error("the memory layout does not fit the pools; take both from the same snapshot")]
     BadLayout,
+    /// A VMM reported changes that its machine cannot have, so it is broken or hostile.
+    #[error("the VMM reported changes that do not fit its guest's memory and disk")]
+    BadChanges,
     /// The kernel gave no userfaultfd.
     #[error("cannot open a userfaultfd: {0}; run as root, on a kernel with CONFIG_USERFAULTFD")]
     NoUserfault(io::Error),
@@ -56,6 +61,12 @@ pub enum Error {
         /// The system's answer.
         cause: io::Error,
     },
+}
+
+impl Error {
+    pub(crate) fn damaged(name: &str, reason: impl ToString) -> Self {
+        Self::Damaged { name: name.to_owned(), reason: reason.to_string() }
+    }
 }
 
 /// Adds what was tried to a system error.

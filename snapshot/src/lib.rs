@@ -1,37 +1,47 @@
-//! Memory images, and the pager that lets many clones share one.
+//! Incremental images of a machine's memory and disk, and the pager that lets many clones share one.
 //!
-//! A VMM writes its guest's memory with [`write_sparse`], and the daemon files that in the store as
-//! a [`Snapshot`]. To restore, each VMM makes a private [`Mapping`] of the snapshot's [`Pool`], a
-//! sparse file that starts empty. The first clone to touch a chunk faults to the [`Pager`], which
-//! puts the chunk into the pool. Later clones find it there, and never leave the kernel.
+//! An image is a machine's RAM followed by its writable disk. A paused VMM reports its [`Changes`],
+//! the daemon copies those pages out as a [`Capture`], and lays them over the previous [`Snapshot`]
+//! to make the next. To restore, each VMM makes a private [`Mapping`] of a few pools, sparse files
+//! that start empty. The first clone to touch a page faults to the [`Pager`], which puts the page's
+//! chunk into the pools. Later clones find it there, and never leave the kernel.
 //!
 //! | Module | Runs in | Job |
 //! |---|---|---|
-//! | `layout` | both | Which parts of memory come from the pool |
+//! | `changes` | both | The pages that a machine has changed |
+//! | `layout` | both | Which pool each part of an image comes from |
 //! | `userfault` | both | The userfaultfd system calls |
-//! | `mapping` | VMM | A guest's memory, blank or restored |
-//! | `sparse` | both | Memory as a file with holes for its zeros |
+//! | `mapping` | VMM | A guest's memory and disk, blank or restored |
 //! | `working_set` | both | The pages that are worth mapping before a clone runs |
-//! | `snapshot` | daemon | Saving to the store, and opening again |
-//! | `manifest` | daemon | The stored format |
+//! | `capture` | daemon | Copying changed pages out of a VMM |
+//! | `page_map` | daemon | Which chunk holds each page |
+//! | `snapshot` | daemon | A saved machine, in memory and in the store |
 //! | `pager` | daemon | Pools, and the threads that fill them |
+//! | `ranges`, `sparse`, `varint` | both | Sorted ranges, holes in files, compact numbers |
 
+mod capture;
+mod changes;
 mod error;
 mod layout;
-mod manifest;
 mod mapping;
+mod page_map;
 mod pager;
+mod ranges;
 mod snapshot;
 mod sparse;
 mod userfault;
+mod varint;
 mod working_set;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use capture::Capture;
+pub use changes::Changes;
 pub use error::{Error, Result};
 pub use layout::Layout;
 pub use mapping::Mapping;
-pub use pager::{Pager, Pool, Registration};
+pub use pager::{Backing, Pager, Registration};
 pub use snapshot::Snapshot;
-pub use sparse::write_sparse;
 pub use userfault::Userfault;
 pub use working_set::WorkingSet;
 
@@ -44,4 +54,14 @@ const CHUNK: u64 = dsec_layerfs::CHUNK_SIZE as u64;
 const fn to_usize(offset: u64) -> usize {
     const { assert!(usize::BITS == u64::BITS) };
     offset as usize
+}
+
+fn is_zero(page: &[u8]) -> bool {
+    static ZEROS: [u8; PAGE_SIZE] = [0; PAGE_SIZE];
+    page == ZEROS
+}
+
+/// No lock in this crate guards anything that a panic could leave half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,16 +1,17 @@
-//! A guest's memory, blank or restored.
+//! A guest's memory and disk, blank or restored.
 
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::fs::File;
 use std::ops::Range;
-use std::{ptr, slice};
+use std::ptr;
 
 use rustix::io;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
 use crate::error::Context;
+use crate::layout::Segment;
 use crate::{Error, Layout, PAGE_SIZE, Result, Userfault, WorkingSet, to_usize};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
@@ -35,25 +36,32 @@ impl Mapping {
     /// `len` bytes of zeros, which take no memory until they are written.
     pub fn anonymous(len: usize) -> Result<Self> {
         if len == 0 || !len.is_multiple_of(PAGE_SIZE) {
-            return Err(Error::NotWholePages(len as u64));
+            return Err(Error::BadSize(len as u64));
         }
         // SAFETY: The kernel picks the address, so nothing is replaced.
         let base = unsafe { mmap_anonymous(ptr::null_mut(), len, READ_WRITE, PRIVATE) };
         Ok(Self { base: base.context("reserve the guest's memory")?, len, userfault: None })
     }
 
-    /// A copy-on-write view of a snapshot's memory, from [`Pool::read_only`](crate::Pool::read_only).
+    /// A copy-on-write view of a snapshot's RAM and then its disk, from
+    /// [`Backing::pools`](crate::Backing::pools).
     ///
     /// Touching it may block until a [`Pager`](crate::Pager) serves `userfault`. `MADV_DONTNEED`
     /// brings back the snapshot's bytes, not zeros.
-    pub fn restore(layout: &Layout, pool: File, userfault: &Userfault) -> Result<Self> {
-        let pool_size = pool.metadata().context("inspect the memory pool")?.len();
-        let runs =
-            layout.pooled().filter(|_| pool_size == layout.size()).ok_or(Error::BadLayout)?;
+    pub fn restore(layout: &Layout, pools: Vec<File>, userfault: &Userfault) -> Result<Self> {
+        let fits = |pool: &File| pool.metadata().is_ok_and(|pool| pool.len() == layout.size());
+        if !layout.is_valid(pools.len()) || !pools.iter().all(fits) {
+            return Err(Error::BadLayout);
+        }
         let mut mapping = Self::anonymous(to_usize(layout.size()))?;
         // One write would cost a clone 2 MiB. A kernel that refuses this has no huge pages.
         let _ = mapping.advise(0..layout.size(), Advice::LinuxNoHugepage);
-        mapping.attach(&pool, runs, PRIVATE, userfault)?;
+        mapping.userfault = Some(userfault.try_clone()?);
+        for Segment { range, pool } in layout.segments() {
+            mapping.attach(&pools[*pool], range, PRIVATE, userfault)?;
+        }
+        // A child would inherit the holes without the registration.
+        mapping.advise(0..layout.size(), Advice::LinuxDontFork).context("protect the pools")?;
         Ok(mapping)
     }
 
@@ -78,24 +86,19 @@ impl Mapping {
         self.len
     }
 
-    /// Maps `runs` of `pool` at their own offsets, with their holes reported to `userfault`.
+    /// Maps `run` of `pool` at its own offset, with its holes reported to `userfault`.
     fn attach(
         &mut self,
         pool: &File,
-        runs: &[Range<u64>],
+        run: &Range<u64>,
         flags: MapFlags,
         userfault: &Userfault,
     ) -> Result<()> {
-        for run in runs {
-            let (start, len) = self.part(run);
-            // SAFETY: This replaces part of our own reservation, which nobody has been given yet.
-            unsafe { mmap(start, len, READ_WRITE, flags | MapFlags::FIXED, pool, run.start) }
-                .context("map the memory pool")?;
-            userfault.register(start as u64, len as u64).context("watch for missing pages")?;
-        }
-        self.userfault = Some(userfault.try_clone()?);
-        // A child would inherit the holes without the registration.
-        self.advise(0..self.len as u64, Advice::LinuxDontFork).context("protect the memory pool")
+        let (start, len) = self.part(run);
+        // SAFETY: This replaces part of our own reservation, which nobody has been given yet.
+        unsafe { mmap(start, len, READ_WRITE, flags | MapFlags::FIXED, pool, run.start) }
+            .context("map a memory pool")?;
+        userfault.register(start as u64, len as u64).context("watch for missing pages")
     }
 
     fn advise(&self, range: Range<u64>, advice: Advice) -> io::Result<()> {
@@ -122,24 +125,24 @@ impl Drop for Mapping {
 ///
 /// `write` would not do. When its copy is interrupted, tmpfs pads the page with zeros and shows it
 /// to the clones until the retry, or for good if the writer is killed first.
-#[derive(Debug)]
-pub(crate) struct Inlet {
+///
+/// It lasts for one chunk. Kept, large disks would use up the daemon's address space, and the mapped
+/// pages would make it the OOM killer's first choice.
+pub(crate) struct Inlet<'a> {
     mapping: Mapping,
-    userfault: Userfault,
+    userfault: &'a Userfault,
 }
 
-impl Inlet {
-    pub(crate) fn new(pool: &File, size: u64) -> Result<Self> {
-        let (mut mapping, userfault) = (Mapping::anonymous(to_usize(size))?, Userfault::new()?);
-        mapping.attach(pool, slice::from_ref(&(0..size)), MapFlags::SHARED, &userfault)?;
+impl<'a> Inlet<'a> {
+    pub(crate) fn new(pool: &File, size: u64, userfault: &'a Userfault) -> Result<Self> {
+        let mut mapping = Mapping::anonymous(to_usize(size))?;
+        mapping.attach(pool, &(0..size), MapFlags::SHARED, userfault)?;
         Ok(Self { mapping, userfault })
     }
 
     /// Fills the holes from `offset` with `pages`. What is there already stays.
     pub(crate) fn fill(&self, offset: u64, pages: &[u8]) -> io::Result<()> {
-        let range = offset..offset + pages.len() as u64;
-        self.userfault.supply(self.mapping.part(&range).0 as u64, pages)?;
-        // The pages stay in the pool. Mapped, they would make the daemon the OOM killer's first choice.
-        self.mapping.advise(range, Advice::LinuxDontNeed)
+        let (start, _) = self.mapping.part(&(offset..offset + pages.len() as u64));
+        self.userfault.supply(start as u64, pages)
     }
 }

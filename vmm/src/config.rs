@@ -65,8 +65,9 @@ impl Shape {
 pub struct Backends {
     /// `/dev/kvm`.
     pub kvm: File,
-    /// The guest's `/dev/vda`: a raw image, open for reading and writing. At a restore it must have
-    /// the content that it had at the save. It may have grown, and then the guest is told.
+    /// The guest's `/dev/vda`: a raw image, open for reading and writing. At a restore it is an
+    /// empty file, which comes to hold the blocks that the guest changes. If it is longer than the
+    /// snapshot's disk, the guest is told that its disk has grown.
     pub disk: File,
     /// Each connection accepted here becomes a vsock stream to the guest. Connections wait while
     /// the machine is paused or has no vsock driver, and are closed if the guest refuses them.

@@ -10,6 +10,7 @@
 //! | `config`, `state`, `event`, `error` | What goes in, and what comes out |
 //! | `layout` | Every guest address, port and interrupt line |
 //! | `memory` | Guest RAM and the layer window, as host mappings |
+//! | `changes` | The pages and blocks that the guest has changed |
 //! | `layers` | Where each layer file goes |
 //! | `vm` | KVM's VM object: memory slots, interrupt controllers, clock |
 //! | `cpu` | vCPUs: CPUID, registers, threads |
@@ -24,6 +25,7 @@
 
 mod board;
 mod boot;
+mod changes;
 mod config;
 mod cpu;
 mod device_thread;

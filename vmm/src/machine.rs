@@ -4,9 +4,10 @@ use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 
-use dsec_snapshot::{Mapping, WorkingSet};
+use dsec_snapshot::{Changes, Mapping, WorkingSet};
 
 use crate::board::Board;
+use crate::changes::Journal;
 use crate::cpu::{CpuModel, Vcpus};
 use crate::device_thread::{DeviceThread, Poller};
 use crate::error::Purpose;
@@ -34,6 +35,7 @@ pub struct Machine {
     shape: Shape,
     cpu_model: CpuModel,
     layers: Layers,
+    journal: Journal,
     console: Console,
     events: Arc<Events>,
     running: bool,
@@ -53,14 +55,18 @@ impl Machine {
         Ok(machine)
     }
 
-    /// Makes a machine that is about to continue from `state`, with the bytes of [`Machine::ram`]
-    /// in `ram`. This touches a few pages of `ram`, so whatever serves its faults must be ready.
+    /// Makes a machine that is about to continue from `state`. `image` holds its RAM and then its
+    /// disk. This touches a few pages of it, so whatever serves its faults must be ready.
     ///
     /// The guest's clocks continue from the save. It finds its vsock connections closed, and a new
     /// VM generation id, from which Linux reseeds its random numbers.
-    pub fn restore(state: &MachineState, ram: Mapping, backends: Backends) -> Result<Self, Error> {
-        state.validate(ram.len() as u64)?;
-        let machine = Self::assemble(state.shape, ram, backends, Some(state))?;
+    pub fn restore(
+        state: &MachineState,
+        image: Mapping,
+        backends: Backends,
+    ) -> Result<Self, Error> {
+        state.validate(image.len() as u64)?;
+        let machine = Self::assemble(state.shape, image, backends, Some(state))?;
         machine.vcpus.restore(&state.vcpus)?;
         machine.vm.restore(&state.vm)?;
         // Interrupts come last: restoring the controllers would have overwritten them.
@@ -73,7 +79,7 @@ impl Machine {
     /// Builds the hardware, as it is at power-on.
     fn assemble(
         shape: Shape,
-        ram: Mapping,
+        image: Mapping,
         backends: Backends,
         saved: Option<&MachineState>,
     ) -> Result<Self, Error> {
@@ -85,7 +91,7 @@ impl Machine {
         }
         layout::check_addressable(shape, cpu_model.address_bits())?;
 
-        let vm = Arc::new(Vm::new(&kvm, shape, Ram::new(ram)?)?);
+        let vm = Arc::new(Vm::new(&kvm, shape, Ram::new(image, shape.memory)?, saved.is_some())?);
         let events = Arc::new(Events::new()?);
         let console = Console::default();
         let poller = Poller::new()?;
@@ -110,6 +116,7 @@ impl Machine {
             shape,
             cpu_model,
             layers,
+            journal: Journal::default(),
             console,
             events,
             running,
@@ -177,13 +184,40 @@ impl Machine {
         })
     }
 
-    /// The memory of a paused machine: [`Shape::memory`] bytes, without the PCI hole.
+    /// What a paused machine has changed in its memory and disk since the previous call of this or
+    /// of [`Machine::all_changes`], or else since the restore. A booted machine starts from zeros,
+    /// and has to search all its memory each time.
+    pub fn take_changes(&mut self) -> Result<Changes, Error> {
+        self.collect_changes()?;
+        Ok(self.journal.take_recent())
+    }
+
+    /// Like [`Machine::take_changes`], but since the restore. That covers what differs from any
+    /// snapshot of this machine, so it serves an embedder that has lost track.
+    pub fn all_changes(&mut self) -> Result<Changes, Error> {
+        self.collect_changes()?;
+        Ok(self.journal.take_all())
+    }
+
+    /// Where this process has the guest's RAM: [`Shape::memory`] bytes, without the PCI hole.
+    pub fn ram_address(&self) -> u64 {
+        self.vm.ram().host_address()
+    }
+
     #[allow(unsafe_code)]
-    pub fn ram(&self) -> Result<&[u8], Error> {
+    fn collect_changes(&mut self) -> Result<(), Error> {
         self.check_paused()?;
-        // SAFETY: neither vCPUs nor devices touch memory while the machine is paused, and ending
-        // the pause takes `&mut self`, which the returned borrow rules out.
-        Ok(unsafe { self.vm.ram().as_bytes() })
+        if self.vm.logs_writes() {
+            self.vm.take_written(&mut self.journal.recent.memory)?;
+        } else {
+            // SAFETY: neither vCPUs nor devices touch memory while the machine is paused, and
+            // ending the pause takes `&mut self`.
+            self.journal.search(unsafe { self.vm.ram().as_bytes() });
+        }
+        self.vm.ram().take_written(&mut self.journal.recent.memory);
+        self.journal.recent.freed.merge(&self.vm.ram().take_discarded());
+        self.journal.recent.disk.merge(&lock(&self.board).take_disk_changes());
+        Ok(())
     }
 
     /// Shows a file to the guest, read-only: in the pmem window if it fits there, and otherwise on

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use kvm_bindings::{
-    KVMIO, kvm_clock_data, kvm_debugregs, kvm_ioeventfd, kvm_irq_level, kvm_irqchip,
+    KVMIO, kvm_clock_data, kvm_debugregs, kvm_dirty_log, kvm_ioeventfd, kvm_irq_level, kvm_irqchip,
     kvm_lapic_state, kvm_mp_state, kvm_msi, kvm_msrs, kvm_regs, kvm_sregs, kvm_vcpu_events,
     kvm_xcrs, kvm_xsave,
 };
@@ -51,6 +51,7 @@ const IOCTLS: &[libc::Ioctl] = &[
     _IOW::<kvm_ioeventfd>(KVMIO, 0x79),   // KVM_IOEVENTFD
     _IO(KVMIO, 0xad),                     // KVM_KVMCLOCK_CTRL
     _IOWR::<kvm_irqchip>(KVMIO, 0x62),    // KVM_GET_IRQCHIP
+    _IOW::<kvm_dirty_log>(KVMIO, 0x42),   // KVM_GET_DIRTY_LOG
     _IOR::<kvm_clock_data>(KVMIO, 0x7c),  // KVM_GET_CLOCK
     _IOR::<kvm_regs>(KVMIO, 0x81),        // KVM_GET_REGS
     _IOR::<kvm_sregs>(KVMIO, 0x83),       // KVM_GET_SREGS

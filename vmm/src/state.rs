@@ -37,7 +37,7 @@ pub enum StateError {
          restore it on a host like the one that took it"
     )]
     Processor(String),
-    /// The memory or the disk is not the one that was saved.
+    /// The image of memory and disk, or the disk, is not the one that was saved.
     #[error("the {what} has {found} bytes but had {saved}; supply the one saved with the snapshot")]
     Size {
         /// Which of the two.
@@ -64,7 +64,7 @@ impl MachineState {
     }
 
     /// Checks what concerns the whole. Each part checks its own state as it is restored.
-    pub(crate) fn validate(&self, ram_len: u64) -> Result<(), StateError> {
+    pub(crate) fn validate(&self, image_len: u64) -> Result<(), StateError> {
         if self.version != Self::VERSION {
             return Err(StateError::Version(self.version));
         }
@@ -72,9 +72,9 @@ impl MachineState {
         if self.vcpus.len() != usize::from(self.shape.vcpus) {
             return Err(StateError::Invalid("number of vCPUs"));
         }
-        if ram_len != self.shape.memory {
-            let saved = self.shape.memory;
-            return Err(StateError::Size { what: "memory", found: ram_len, saved });
+        let saved = self.shape.memory.saturating_add(self.board.disk_size());
+        if image_len != saved {
+            return Err(StateError::Size { what: "image", found: image_len, saved });
         }
         Ok(())
     }

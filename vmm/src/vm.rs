@@ -5,16 +5,17 @@ use std::os::fd::{FromRawFd, IntoRawFd};
 
 use kvm_bindings::{
     KVM_CAP_PMU_CAPABILITY, KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE,
-    KVM_MEM_READONLY, KVM_PMU_CAP_DISABLE, kvm_clock_data, kvm_enable_cap, kvm_irqchip, kvm_msi,
-    kvm_userspace_memory_region,
+    KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, KVM_PMU_CAP_DISABLE, kvm_clock_data, kvm_enable_cap,
+    kvm_irqchip, kvm_msi, kvm_userspace_memory_region,
 };
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::eventfd::EventFd;
 
+use crate::changes::PageSet;
 use crate::error::{HostError, Purpose};
-use crate::memory::{LayerWindow, Ram};
+use crate::memory::{LayerWindow, Ram, usize_from};
 use crate::{Shape, layout};
 
 /// What devices need of the machine around them.
@@ -33,6 +34,7 @@ pub struct Vm {
     fd: VmFd,
     ram: Ram,
     layer_window: LayerWindow,
+    logs_writes: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -58,7 +60,9 @@ pub fn adopt_kvm(device: File) -> Kvm {
 }
 
 impl Vm {
-    pub fn new(kvm: &Kvm, shape: Shape, ram: Ram) -> Result<Self, HostError> {
+    /// Logging from the start protects no page: KVM maps a page writable whenever the host has it so,
+    /// also in a premap, and logs it then. It does rule out huge pages, which only a boot would get.
+    pub fn new(kvm: &Kvm, shape: Shape, ram: Ram, logs_writes: bool) -> Result<Self, HostError> {
         let fd = loop {
             match kvm.create_vm() {
                 // KVM gives up when any signal arrives while it locks the address space.
@@ -66,7 +70,7 @@ impl Vm {
                 result => break result.to("create a KVM machine")?,
             }
         };
-        let vm = Self { fd, ram, layer_window: LayerWindow::new(shape.layer_window)? };
+        let vm = Self { fd, ram, layer_window: LayerWindow::new(shape.layer_window)?, logs_writes };
         // Slots come first. Adding one waits for an SRCU grace period, which is immediate now but
         // takes milliseconds once the interrupt controllers have started one of their own.
         vm.add_memory_slots(shape)?;
@@ -90,6 +94,7 @@ impl Vm {
             guest_phys_addr: region.start_addr().0,
             memory_size: region.len(),
             userspace_addr: region.as_ptr() as u64,
+            flags: if self.logs_writes { KVM_MEM_LOG_DIRTY_PAGES } else { 0 },
             ..Default::default()
         });
         // Writes to a read-only slot come to us as MMIO exits, where no device answers them.
@@ -110,6 +115,20 @@ impl Vm {
 
     pub fn ram(&self) -> &Ram {
         &self.ram
+    }
+
+    pub fn logs_writes(&self) -> bool {
+        self.logs_writes
+    }
+
+    /// Adds to `pages` those that the guest, or KVM on its behalf, may have written since the last
+    /// call. KVM logs its own writes too: the clock, stolen time, and the ends of interrupts.
+    pub fn take_written(&self, pages: &mut PageSet) -> Result<(), HostError> {
+        for (slot, region) in (0..).zip(self.ram.guest().iter()) {
+            let log = self.fd.get_dirty_log(slot, usize_from(region.len()));
+            pages.insert_bitmap(self.ram.page_at(region.as_ptr()), &log.to("read the dirty log")?);
+        }
+        Ok(())
     }
 
     pub fn layer_window(&self) -> &LayerWindow {

@@ -10,7 +10,7 @@ use crate::error::Context;
 use crate::{Digest, Error, Image, Result};
 
 impl Store {
-    /// Removes every chunk, blob and layer file that no image or pin needs.
+    /// Removes every chunk, blob, note and layer file that no image or pin needs.
     ///
     /// Open transactions lose nothing, since they hold their own links to what they use.
     pub fn collect_garbage(&self) -> Result<()> {
@@ -30,6 +30,7 @@ impl Store {
 
         // Blobs go before chunks, so that a crash leaves no blob without its content.
         sweep(&self.dir(Area::Layers), &blobs)?;
+        sweep(&self.dir(Area::Notes), &blobs)?;
         sweep(&self.dir(Area::Blobs), &blobs)?;
         list(&self.dir(Area::Chunks))?.iter().try_for_each(|shard| sweep(shard, &chunks))
     }

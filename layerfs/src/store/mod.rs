@@ -8,6 +8,7 @@ mod content;
 mod gc;
 mod layer_cache;
 mod lock;
+mod notes;
 mod roots;
 mod staging;
 mod transaction;
@@ -39,20 +40,29 @@ pub(crate) enum Area {
     Chunks,
     Blobs,
     Layers,
+    Notes,
     Images,
     Pins,
     Staging,
 }
 
 impl Area {
-    const ALL: [Self; 6] =
-        [Self::Chunks, Self::Blobs, Self::Layers, Self::Images, Self::Pins, Self::Staging];
+    const ALL: [Self; 7] = [
+        Self::Chunks,
+        Self::Blobs,
+        Self::Layers,
+        Self::Notes,
+        Self::Images,
+        Self::Pins,
+        Self::Staging,
+    ];
 
     fn name(self) -> &'static str {
         match self {
             Self::Chunks => "chunks",
             Self::Blobs => "blobs",
             Self::Layers => "layers",
+            Self::Notes => "notes",
             Self::Images => "images",
             Self::Pins => "pins",
             Self::Staging => "staging",

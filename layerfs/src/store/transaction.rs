@@ -14,6 +14,8 @@ use crate::{Blob, CHUNK_SIZE, Digest, Error, Extent, MAX_CHUNK_SIZE, Result};
 
 /// Level 1 packs twice as fast as the default, for a few percent more bytes.
 const ZSTD_LEVEL: i32 = 1;
+/// Negative levels skip the entropy coding of literals, and search less.
+const HASTY_ZSTD_LEVEL: i32 = -8;
 
 /// Content on its way into the store. Dropping it uncommitted leaves nothing behind.
 ///
@@ -44,12 +46,22 @@ impl Transaction {
             return Ok(None);
         }
         let chunk = Digest::of(bytes);
-        self.stage(Area::Chunks, chunk, |path| {
-            zstd::bulk::compress(bytes, ZSTD_LEVEL)
+        self.stage_chunk(chunk, bytes, ZSTD_LEVEL)?;
+        Ok(Some(Extent { offset, len, chunk }))
+    }
+
+    /// Adds a chunk for a caller that is being waited for: it is packed lightly, and `digest` is
+    /// trusted. If that is not the hash of `bytes`, every read reports the chunk as damaged.
+    pub fn add_hashed_chunk(&self, digest: Digest, bytes: &[u8]) -> Result<()> {
+        self.stage_chunk(digest, bytes, HASTY_ZSTD_LEVEL)
+    }
+
+    fn stage_chunk(&self, digest: Digest, bytes: &[u8], level: i32) -> Result<()> {
+        self.stage(Area::Chunks, digest, |path| {
+            zstd::bulk::compress(bytes, level)
                 .and_then(|packed| fs::write(path, packed))
                 .context("write", path)
-        })?;
-        Ok(Some(Extent { offset, len, chunk }))
+        })
     }
 
     /// Adds a blob. Its chunks must be in this transaction or already in the store.

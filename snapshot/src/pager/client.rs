@@ -1,17 +1,17 @@
 //! One clone, as the pager sees it. Nothing that it says is trusted.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 
-use super::{Pool, lock};
+use super::{Backing, prefetch};
 use crate::error::Context;
-use crate::{Error, Result, Userfault};
+use crate::{Error, PAGE, Result, Userfault, lock};
 
 type OnFailure = Box<dyn FnOnce(Error) + Send>;
 
 pub struct Client {
     pub userfault: Userfault,
-    pool: Arc<Pool>,
+    pub backing: Backing,
     base: u64,
     faults: AtomicU64,
     on_failure: Mutex<Option<OnFailure>>,
@@ -19,16 +19,16 @@ pub struct Client {
 
 impl Client {
     pub fn new(
-        pool: Arc<Pool>,
+        backing: Backing,
         userfault: Userfault,
         base: u64,
         on_failure: OnFailure,
     ) -> Result<Self> {
         // A fault is reported once. Those that a dead pager had read must be taken again.
         // The kernel also checks here that this is a userfaultfd, and the range a possible one.
-        userfault.wake(base, pool.size()).context("take over a VMM's page faults")?;
+        userfault.wake(base, backing.layout().size()).context("take over a VMM's page faults")?;
         let on_failure = Mutex::new(Some(on_failure));
-        Ok(Self { userfault, pool, base, faults: AtomicU64::new(0), on_failure })
+        Ok(Self { userfault, backing, base, faults: AtomicU64::new(0), on_failure })
     }
 
     pub fn faults(&self) -> u64 {
@@ -53,9 +53,14 @@ impl Client {
     }
 
     fn page_in(&self, address: u64) -> Result<()> {
-        let offset = address.checked_sub(self.base).filter(|offset| *offset < self.pool.size());
-        let chunk = self.pool.fill(offset.ok_or(Error::StrayFault(address))?)?;
+        let page = address.checked_sub(self.base).ok_or(Error::StrayFault(address))?;
+        if !self.backing.fill(page)? {
+            return Err(Error::StrayFault(address));
+        }
+        self.backing.snapshot().faults().add(page);
+        // A clone that has caught up with the prefetch would otherwise stop again at every chunk.
+        prefetch::load_batch(&self.backing);
         // Even if the page was there: a sibling's fault may have filled it after this one began.
-        self.userfault.wake(self.base + chunk.start, chunk.end - chunk.start).context("wake a VMM")
+        self.userfault.wake(address, PAGE).context("wake a VMM")
     }
 }

@@ -11,9 +11,9 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::{self, Errno};
 
-use super::{Client, lock};
-use crate::Result;
+use super::Client;
 use crate::error::Context;
+use crate::{Result, lock};
 
 /// At least two, so that one slow read from the store stalls no other clone.
 const MIN_THREADS: usize = 2;
@@ -134,5 +134,6 @@ impl Drop for Registration {
         // Closing would not do it, since the VMM has the descriptor too.
         let _ = epoll::delete(&queue.epoll, &self.client.userfault);
         lock(&queue.clients).remove(&self.key);
+        self.client.backing.save_faults();
     }
 }

@@ -5,10 +5,12 @@ use std::io::{self, Read, Write};
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 
 use dsec_layerfs::{Digest, Store};
-use dsec_snapshot::{Error, Mapping, Pager, Pool, Registration, Snapshot, Userfault, write_sparse};
+use dsec_snapshot::{
+    Backing, Capture, Changes, Error, Mapping, Pager, Registration, Snapshot, Userfault,
+};
 use tempfile::TempDir;
 
 pub const PAGE: usize = 4096;
@@ -34,7 +36,7 @@ impl Host {
         ram[LONG_ZEROS].fill(0);
         let home = tempfile::tempdir().unwrap();
         let store = Store::open(&home.path().join("store")).unwrap();
-        let snapshot = Snapshot::save(&store, "template", &file_of(&ram), b"registers").unwrap();
+        let snapshot = save(&store, "template", &ram, &[], b"registers");
         Self { store, ram, snapshot, home }
     }
 
@@ -42,10 +44,10 @@ impl Host {
         self.home.path().join("pools")
     }
 
-    pub fn start_pager(&self) -> (Pager, Arc<Pool>) {
+    pub fn start_pager(&self) -> (Pager, Backing) {
         let pager = Pager::open(self.store.clone(), &self.pool_dir()).unwrap();
-        let pool = pager.pool(&self.snapshot).unwrap();
-        (pager, pool)
+        let backing = pager.attach(&self.snapshot).unwrap();
+        (pager, backing)
     }
 
     pub fn pool_file(&self) -> File {
@@ -53,11 +55,16 @@ impl Host {
         File::options().write(true).open(path).unwrap()
     }
 
-    pub fn restore(&self, pool: &Pool) -> Vmm {
+    pub fn restore(&self, backing: &Backing) -> Vmm {
         let userfault = Userfault::new().unwrap();
-        let pool = pool.read_only().unwrap();
-        let memory = Mapping::restore(self.snapshot.layout(), pool, &userfault).unwrap();
+        let memory =
+            Mapping::restore(backing.layout(), backing.pools().unwrap(), &userfault).unwrap();
         Vmm { memory, userfault }
+    }
+
+    pub fn stored_chunks(&self) -> usize {
+        let shards = self.store.root().join("chunks").read_dir().unwrap();
+        shards.map(|shard| shard.unwrap().path().read_dir().unwrap().count()).sum()
     }
 
     /// Overwrites the store's copy of the chunk that holds `bytes`.
@@ -75,10 +82,32 @@ impl Drop for Host {
     }
 }
 
-pub fn file_of(ram: &[u8]) -> File {
-    let file = tempfile::tempfile().unwrap();
-    write_sparse(ram, &file).unwrap();
+pub fn file_of(bytes: &[u8]) -> File {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(bytes).unwrap();
     file
+}
+
+/// Captures from this process.
+pub fn capture(
+    parent: &Snapshot,
+    base: u64,
+    disk: &File,
+    changes: &Changes,
+) -> Result<Capture, Error> {
+    let pid = std::process::id().cast_signed();
+    Capture::take(parent, pid, base, disk, changes, &std::env::temp_dir())
+}
+
+/// Saves a booted machine.
+pub fn save(store: &Store, name: &str, ram: &[u8], disk: &[u8], state: &[u8]) -> Snapshot {
+    let whole = |bytes: &[u8]| Some(0..(bytes.len() / PAGE) as u64);
+    let changes = Changes::new(whole(ram), [], whole(disk));
+    let blank = Snapshot::blank(ram.len() as u64).unwrap();
+    let capture = capture(&blank, ram.as_ptr() as u64, &file_of(disk), &changes).unwrap();
+    let snapshot = capture.finish(state, &[]).unwrap();
+    snapshot.persist(store, name).unwrap();
+    snapshot
 }
 
 pub struct Vmm {
@@ -100,14 +129,15 @@ impl Vmm {
         self.userfault.as_fd().try_clone_to_owned().unwrap()
     }
 
-    pub fn served_by(&self, pager: &Pager, pool: &Arc<Pool>) -> Served {
-        self.served_at(self.base(), pager, pool)
+    pub fn served_by(&self, pager: &Pager, backing: &Backing) -> Served {
+        self.served_at(self.base(), pager, backing)
     }
 
-    pub fn served_at(&self, base: u64, pager: &Pager, pool: &Arc<Pool>) -> Served {
+    pub fn served_at(&self, base: u64, pager: &Pager, backing: &Backing) -> Served {
         let (report, failures) = mpsc::channel();
         let on_failure = move |error| report.send(error).unwrap();
-        let registration = pager.serve(pool.clone(), self.descriptor(), base, on_failure).unwrap();
+        let registration =
+            pager.serve(backing.clone(), self.descriptor(), base, on_failure).unwrap();
         Served { registration, failures }
     }
 
@@ -118,10 +148,10 @@ impl Vmm {
     }
 
     #[allow(unsafe_code)]
-    pub fn write(&mut self, offset: usize, byte: u8) {
-        assert!(offset < self.memory.len());
-        // SAFETY: The byte is in the mapping, and `&mut self` means that nobody is reading it.
-        unsafe { self.memory.as_ptr().add(offset).write_volatile(byte) }
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) {
+        assert!(offset + bytes.len() <= self.memory.len());
+        // SAFETY: The range is in the mapping, and `&mut self` means that nobody is reading it.
+        unsafe { self.memory.as_ptr().add(offset).copy_from(bytes.as_ptr(), bytes.len()) }
     }
 
     /// Has the kernel read a page, as KVM does. Where a program would get SIGBUS, this gets an error.

@@ -4,6 +4,8 @@
 
 mod failures;
 mod fixture;
+mod increments;
+mod machine;
 mod restarts;
 mod saving;
 mod sharing;

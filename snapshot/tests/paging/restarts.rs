@@ -18,8 +18,8 @@ fn a_fault_that_the_dead_pager_had_read_is_answered() {
         poll(&mut [PollFd::new(&vmm.userfault, PollFlags::IN)], None).unwrap();
         rustix::io::read(&vmm.userfault, &mut [0; 32]).unwrap();
 
-        let (pager, pool) = host.start_pager();
-        let _served = vmm.served_by(&pager, &pool);
+        let (pager, backing) = host.start_pager();
+        let _served = vmm.served_by(&pager, &backing);
         assert!(guest.join().unwrap());
     });
 }
@@ -27,17 +27,17 @@ fn a_fault_that_the_dead_pager_had_read_is_answered() {
 #[test]
 fn the_pool_survives_even_a_trim_before_its_clone_is_adopted() {
     let host = Host::new();
-    let (pager, pool) = host.start_pager();
-    let vmm = host.restore(&pool);
-    let served = vmm.served_by(&pager, &pool);
+    let (pager, backing) = host.start_pager();
+    let vmm = host.restore(&backing);
+    let served = vmm.served_by(&pager, &backing);
     vmm.read_in_kernel(0).unwrap();
-    drop((served, pool, pager));
+    drop((served, backing, pager));
 
     let pager = Pager::open(host.store.clone(), &host.pool_dir()).unwrap();
     assert_eq!(pager.trim().unwrap(), 0);
-    let pool = pager.pool(&host.snapshot).unwrap();
-    assert_eq!(pool.resident_bytes(), CHUNK as u64);
-    let _served = vmm.served_by(&pager, &pool);
+    let backing = pager.attach(&host.snapshot).unwrap();
+    assert_eq!(pager.resident_bytes(), CHUNK as u64);
+    let _served = vmm.served_by(&pager, &backing);
     assert!(vmm.bytes() == host.ram);
 }
 
@@ -52,12 +52,12 @@ fn a_pool_that_nobody_came_back_for_is_removed() {
 #[test]
 fn a_half_filled_chunk_is_completed() {
     let host = Host::new();
-    let (pager, pool) = host.start_pager();
+    let (pager, backing) = host.start_pager();
     for page in [0, PAGE, 5 * PAGE] {
         host.pool_file().write_all_at(&host.ram[page..][..PAGE], page as u64).unwrap();
     }
-    let vmm = host.restore(&pool);
-    let _served = vmm.served_by(&pager, &pool);
+    let vmm = host.restore(&backing);
+    let _served = vmm.served_by(&pager, &backing);
     assert!(vmm.bytes() == host.ram);
 }
 
@@ -67,9 +67,9 @@ fn zeros_that_got_into_an_unattended_pool_are_discarded() {
     drop(host.start_pager());
     host.pool_file().write_all_at(&[0; PAGE], CHUNK as u64).unwrap();
 
-    let (pager, pool) = host.start_pager();
-    let vmm = host.restore(&pool);
-    let _served = vmm.served_by(&pager, &pool);
+    let (pager, backing) = host.start_pager();
+    let vmm = host.restore(&backing);
+    let _served = vmm.served_by(&pager, &backing);
     assert!(vmm.bytes() == host.ram);
 }
 

@@ -1,8 +1,8 @@
 //! Snapshots in the store.
 
-use dsec_snapshot::{Error, Snapshot};
+use dsec_snapshot::{Changes, Error, Snapshot, WorkingSet};
 
-use crate::fixture::{CHUNK, Host, PAGE, file_of};
+use crate::fixture::{Host, PAGE, capture, file_of, save};
 
 #[test]
 fn a_snapshot_opens_as_it_was_saved_until_it_is_removed() {
@@ -19,31 +19,42 @@ fn a_snapshot_opens_as_it_was_saved_until_it_is_removed() {
 #[test]
 fn the_digest_covers_memory_and_state() {
     let host = Host::new();
-    let digest = |ram: &[u8], state: &[u8]| {
-        Snapshot::save(&host.store, "other", &file_of(ram), state).unwrap().digest()
-    };
+    let digest = |ram: &[u8], state: &[u8]| save(&host.store, "other", ram, &[], state).digest();
     assert_eq!(digest(&host.ram, b"registers"), host.snapshot.digest());
     assert_ne!(digest(&host.ram, b"others"), host.snapshot.digest());
     assert_ne!(digest(&host.ram[PAGE..], b"registers"), host.snapshot.digest());
 }
 
 #[test]
-fn zeros_are_not_stored_even_if_they_are_no_hole() {
+fn every_name_keeps_the_blobs_that_the_snapshot_needs() {
     let host = Host::new();
-    let memory = file_of(&[]);
-    std::io::Write::write_all(&mut &memory, &vec![0; 4 * CHUNK]).unwrap();
-    Snapshot::save(&host.store, "blank", &memory, b"").unwrap();
+    let writer = host.store.writer().unwrap();
+    let layer = writer.add_bytes(b"layer").unwrap();
+    writer.pin("image", &[layer]).unwrap();
+    let capture = capture(&host.snapshot, 0, &file_of(&[]), &Changes::default()).unwrap();
+    capture.finish(b"", &[layer]).unwrap().persist(&host.store, "first").unwrap();
 
-    let blobs = host.store.pinned("snapshot/blank").unwrap().unwrap();
-    assert_eq!(host.store.blob(&blobs[1]).unwrap().extents, []);
+    let opened = Snapshot::open(&host.store, "first").unwrap().unwrap();
+    opened.persist(&host.store, "second").unwrap();
+    host.store.unpin("image").unwrap();
+    Snapshot::remove(&host.store, "first").unwrap();
+    assert_eq!(opened.keep(), [layer]);
+    assert!(host.store.blob(&layer).is_ok());
+}
+
+#[test]
+fn a_working_set_stays_with_its_snapshot() {
+    let host = Host::new();
+    assert_eq!(Snapshot::open(&host.store, "template").unwrap().unwrap().working_set(), None);
+    host.snapshot.save_working_set(&host.store, "template", &WorkingSet::default()).unwrap();
+    let opened = Snapshot::open(&host.store, "template").unwrap().unwrap();
+    assert_eq!(opened.working_set(), Some(&WorkingSet::default()));
 }
 
 #[test]
 fn memory_must_be_whole_pages() {
-    let host = Host::new();
-    for size in [0, PAGE + 1] {
-        let saved = Snapshot::save(&host.store, "odd", &file_of(&host.ram[..size]), b"");
-        assert!(matches!(saved, Err(Error::NotWholePages(_))));
+    for size in [0, PAGE as u64 + 1, 1 << 41] {
+        assert!(matches!(Snapshot::blank(size), Err(Error::BadSize(_))));
     }
 }
 

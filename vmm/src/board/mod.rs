@@ -10,6 +10,7 @@ use std::os::unix::net::UnixListener;
 
 use serde::{Deserialize, Serialize};
 
+use crate::changes::PageSet;
 use crate::device_thread::Wake;
 use crate::legacy::{Console, SerialPort, SerialState};
 use crate::pci::{ConfigAddress, ConfigSpace};
@@ -41,6 +42,12 @@ pub struct BoardState {
     disk: BlockState,
     vsock: VsockState,
     balloon: BalloonState,
+}
+
+impl BoardState {
+    pub fn disk_size(&self) -> u64 {
+        self.disk.capacity
+    }
 }
 
 impl Board {
@@ -128,6 +135,10 @@ impl Board {
         self.vsock.schedule();
         self.balloon.device.restore(&state.balloon);
         Ok(())
+    }
+
+    pub fn take_disk_changes(&mut self) -> PageSet {
+        self.disk.device.take_changes()
     }
 
     pub fn add_block_layer(&mut self, file: &File, offset: u64, len: u64) -> Result<(), HostError> {

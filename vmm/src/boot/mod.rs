@@ -11,11 +11,11 @@ use linux_loader::loader::elf::start_info::{
     hvm_memmap_table_entry, hvm_modlist_entry, hvm_start_info,
 };
 use linux_loader::loader::{Elf, KernelLoader, PvhBootCapability};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryError, GuestMemoryMmap};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryError};
 
 use crate::cpu::KernelEntry;
 use crate::layout::{self, FIRMWARE, PAGE, PCI_HOLE};
-use crate::memory::{Ram, usize_from};
+use crate::memory::{GuestMemory, Ram, usize_from};
 use crate::{Boot, Shape};
 
 const BASE_CMDLINE: &[&str] = &[
@@ -103,7 +103,7 @@ fn cmdline(extra: &str) -> Result<String, BootError> {
 
 /// Puts the file at the top of `free`, away from what the kernel claims just past its own end.
 fn load_initramfs(
-    memory: &GuestMemoryMmap,
+    memory: &GuestMemory,
     file: &mut File,
     free: Range<u64>,
 ) -> Result<hvm_modlist_entry, BootError> {

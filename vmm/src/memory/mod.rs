@@ -3,7 +3,7 @@
 mod ram;
 mod window;
 
-pub use ram::Ram;
+pub use ram::{GuestMemory, Ram};
 pub use window::LayerWindow;
 
 /// Lossless, since this crate is for x86-64 alone.

@@ -2,10 +2,12 @@
 
 use std::collections::VecDeque;
 
-use vm_memory::bitmap::Bitmap;
+use vm_memory::bitmap::{AtomicBitmap, BS, Bitmap};
 use vm_memory::{GuestAddress, GuestMemoryBackend, VolatileSlice};
 
 use crate::memory::Ram;
+
+type Slice<'a> = VolatileSlice<'a, BS<'a, AtomicBitmap>>;
 
 /// The buffers were shorter than what was to be read or written. None of them was used.
 #[derive(Debug)]
@@ -47,7 +49,7 @@ impl Buffers {
     }
 
     /// The next `len` bytes, or as many as there are, without using them up.
-    pub fn peek(&self, mut len: usize) -> impl Iterator<Item = VolatileSlice<'_>> {
+    pub fn peek(&self, mut len: usize) -> impl Iterator<Item = Slice<'_>> {
         self.pieces().map_while(move |(start, available)| {
             let taken = available.min(len);
             len -= taken;
@@ -68,10 +70,9 @@ impl Buffers {
         }
     }
 
-    /// Skips bytes that the host's kernel has filled, unseen by vm-memory's record of writes.
-    pub fn skip_written(&mut self, len: usize) {
+    /// Records the next `len` bytes as written, for the host's kernel to fill unseen by vm-memory.
+    pub fn mark_written(&self, len: usize) {
         self.peek(len).for_each(|slice| slice.bitmap().mark_dirty(0, slice.len()));
-        self.skip(len);
     }
 
     pub fn read(&mut self, into: &mut [u8]) -> Result<(), TooShort> {
@@ -110,7 +111,7 @@ impl Buffers {
     fn consume(
         &mut self,
         len: usize,
-        mut copy: impl FnMut(&VolatileSlice<'_>, usize),
+        mut copy: impl FnMut(&Slice<'_>, usize),
     ) -> Result<(), TooShort> {
         if len > self.len {
             return Err(TooShort);

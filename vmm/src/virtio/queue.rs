@@ -2,11 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 use virtio_queue::{DescriptorChain, Queue, QueueT};
-use vm_memory::GuestMemoryMmap;
 
 use super::buffers::Buffers;
 use crate::StateError;
-use crate::memory::{Ram, usize_from};
+use crate::memory::{GuestMemory, Ram, usize_from};
 
 /// The most entries in a queue, and the most descriptors in a request.
 pub const MAX_SIZE: u16 = 128;
@@ -82,7 +81,7 @@ impl Virtqueue {
         None
     }
 
-    fn check(&self, head: Head, descriptors: DescriptorChain<&GuestMemoryMmap>) -> Option<Chain> {
+    fn check(&self, head: Head, descriptors: DescriptorChain<&GuestMemory>) -> Option<Chain> {
         let (mut readable, mut writable) =
             (Buffers::new(self.ram.clone()), Buffers::new(self.ram.clone()));
         // The iterator ends without a word at a loop or a broken link.

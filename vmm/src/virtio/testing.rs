@@ -42,8 +42,18 @@ impl Chipset for FakeChipset {
 }
 
 pub fn context() -> Context {
+    restored(&[])
+}
+
+/// As after the restore of a snapshot with this disk.
+#[allow(unsafe_code)]
+pub fn restored(disk: &[u8]) -> Context {
+    let ram_size = usize_from(RAM_SIZE.into());
+    let mapping = Mapping::anonymous(ram_size + disk.len()).unwrap();
+    // SAFETY: the mapping has room for the disk, and nothing else uses it yet.
+    unsafe { mapping.as_ptr().add(ram_size).copy_from(disk.as_ptr(), disk.len()) };
     Context {
-        ram: Ram::new(Mapping::anonymous(usize_from(RAM_SIZE.into())).unwrap()).unwrap(),
+        ram: Ram::new(mapping, RAM_SIZE.into()).unwrap(),
         chipset: Arc::new(FakeChipset::default()),
         poller: Poller::new().unwrap(),
         events: Arc::new(Events::new().unwrap()),
@@ -89,7 +99,10 @@ pub struct Driver<D> {
 
 impl<D: Device> Driver<D> {
     pub fn new(make: impl FnOnce(&Context) -> Result<D, HostError>) -> Self {
-        let context = context();
+        Self::on(context(), make)
+    }
+
+    pub fn on(context: Context, make: impl FnOnce(&Context) -> Result<D, HostError>) -> Self {
         let mut transport = Transport::new(&context, 1, make).unwrap();
         for (offset, data) in start_up(transport.device.model().queues) {
             transport.write_bar(offset, &data);

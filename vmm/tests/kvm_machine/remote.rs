@@ -6,10 +6,9 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dsec_snapshot::{Pool, Registration, Snapshot};
+use dsec_snapshot::{Capture, Changes, Registration, Snapshot, WorkingSet};
 use dsec_vmm::Shape;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use serde::Serialize;
@@ -18,7 +17,7 @@ use serde_bytes::ByteBuf;
 use tempfile::TempDir;
 
 use crate::bench::{Bench, path_of};
-use crate::vmm::{DISK, MEMORY, Order, Origin, VSOCK};
+use crate::vmm::{DISK, Order, Origin, VSOCK};
 
 pub const DISK_SIZE: u64 = 8 << 20;
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -26,22 +25,20 @@ const PATIENCE: Duration = Duration::from_secs(120);
 pub struct Remote {
     process: Child,
     directory: TempDir,
+    /// What its changes are changes to.
+    parent: Snapshot,
+    /// Where it has its guest's RAM, once it has said so.
+    base: u64,
     _pager: Option<Registration>,
-}
-
-/// A snapshot with its disk.
-pub struct Saved {
-    snapshot: Snapshot,
-    pool: Arc<Pool>,
-    disk: Vec<u8>,
 }
 
 impl Remote {
     /// Returns once the guest listens.
     pub fn boot(bench: &Bench, shape: Shape) -> Self {
         let (kernel, initramfs) = (path_of(&bench.kernel), path_of(&bench.initramfs));
-        let mut remote =
-            Self::spawn(bench, &[], DISK_SIZE, Origin::Boot { shape, kernel, initramfs });
+        let (blank, origin) =
+            (Snapshot::blank(shape.memory).unwrap(), Origin::Boot { shape, kernel, initramfs });
+        let mut remote = Self::spawn(bench, &blank, DISK_SIZE, origin);
         let _: (Duration, Duration) = remote.receive();
         let start = Instant::now();
         remote.resume().unwrap();
@@ -51,18 +48,20 @@ impl Remote {
     }
 
     /// Returns the machine paused.
-    pub fn restore(bench: &Bench, saved: &Saved, disk_size: u64) -> Self {
-        let pool = saved.pool.read_only().unwrap();
+    pub fn restore(bench: &Bench, saved: &Snapshot, disk_size: u64) -> Self {
+        let backing = bench.pager.attach(saved).unwrap();
+        let pools = backing.pools().unwrap();
         let origin = Origin::Restore {
-            state: ByteBuf::from(saved.snapshot.state()),
-            layout: saved.snapshot.layout().clone(),
-            pool: path_of(&pool),
+            state: ByteBuf::from(saved.state()),
+            layout: saved.layout().clone(),
+            pools: pools.iter().map(path_of).collect(),
         };
-        let mut remote = Self::spawn(bench, &saved.disk, disk_size, origin);
+        let mut remote = Self::spawn(bench, saved, disk_size, origin);
         let (userfault, base) = remote.receive();
+        remote.base = base;
         let process = pidfd_open(Pid::from_child(&remote.process), PidfdFlags::empty()).unwrap();
         let userfault = pidfd_getfd(process, userfault, PidfdGetfdFlags::empty()).unwrap();
-        let served = bench.pager.serve(saved.pool.clone(), userfault, base, |it| panic!("{it}"));
+        let served = bench.pager.serve(backing, userfault, base, |it| panic!("{it}"));
         remote._pager = Some(served.unwrap());
         remote.send(&());
         let (restore, confine): (Duration, Duration) = remote.receive();
@@ -70,13 +69,13 @@ impl Remote {
         remote
     }
 
-    fn spawn(bench: &Bench, disk: &[u8], disk_size: u64, origin: Origin) -> Self {
+    fn spawn(bench: &Bench, parent: &Snapshot, disk_size: u64, origin: Origin) -> Self {
         let directory = TempDir::new_in(&bench.directory).unwrap();
-        let mut file = File::create(directory.path().join(DISK)).unwrap();
-        file.write_all(disk).and_then(|()| file.set_len(disk_size)).unwrap();
+        File::create(directory.path().join(DISK)).unwrap().set_len(disk_size).unwrap();
         let mut command = Command::new("/proc/self/exe");
         command.arg("--vmm").current_dir(&directory).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut remote = Self { process: command.spawn().unwrap(), directory, _pager: None };
+        let (process, parent) = (command.spawn().unwrap(), parent.clone());
+        let mut remote = Self { process, directory, parent, base: 0, _pager: None };
         remote.send(&(origin, &bench.layers));
         remote
     }
@@ -101,12 +100,43 @@ impl Remote {
     }
 
     /// Leaves the machine paused.
-    pub fn save(&mut self, bench: &Bench, name: &str) -> Saved {
-        let state: ByteBuf = self.order(Order::Save);
-        let memory = File::open(self.directory.path().join(MEMORY)).unwrap();
-        let snapshot = Snapshot::save(&bench.store, name, &memory, &state).unwrap();
-        let pool = bench.pager.pool(&snapshot).unwrap();
-        Saved { snapshot, pool, disk: fs::read(self.disk()).unwrap() }
+    pub fn save(&mut self, bench: &Bench, name: &str) -> Snapshot {
+        let start = Instant::now();
+        let (state, changes, base): (ByteBuf, Changes, u64) = self.order(Order::Save);
+        let (pid, disk) = (self.process.id().cast_signed(), File::open(self.disk()).unwrap());
+        let capture =
+            Capture::take(&self.parent, pid, base, &disk, &changes, self.directory.path());
+        let taken = start.elapsed();
+        self.parent = capture.unwrap().finish(&state, &[]).unwrap();
+        let finished = start.elapsed();
+        self.parent.persist(&bench.store, name).unwrap();
+        println!(
+            "{name}: {} KiB taken at {taken:.1?}, finished at {finished:.1?}, persisted at {:.1?}",
+            self.parent.added_bytes() >> 10,
+            start.elapsed()
+        );
+        self.parent.clone()
+    }
+
+    /// The pages of RAM that this paused machine has written to and that differ in `other`.
+    pub fn pages_unlike(&self, other: &Self) -> Vec<u64> {
+        let size = self.parent.layout().memory_size();
+        let pid = self.process.id().cast_signed();
+        let written = WorkingSet::observe(pid, self.base, size).unwrap();
+        let differs = |page: &u64| self.read_page(*page) != other.read_page(*page);
+        written.written().flat_map(|run| run.step_by(4096)).filter(differs).collect()
+    }
+
+    #[allow(unsafe_code)]
+    fn read_page(&self, offset: u64) -> [u8; 4096] {
+        let mut page = [0; 4096];
+        let local = libc::iovec { iov_base: page.as_mut_ptr().cast(), iov_len: page.len() };
+        let remote = libc::iovec { iov_base: (self.base + offset) as *mut _, ..local };
+        let pid = self.process.id().cast_signed();
+        // SAFETY: the kernel writes only to `page`.
+        let read = unsafe { libc::process_vm_readv(pid, &local, 1, &remote, 1, 0) };
+        assert_eq!(read, 4096);
+        page
     }
 
     pub fn disk(&self) -> PathBuf {

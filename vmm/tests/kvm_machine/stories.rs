@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::unix::fs::MetadataExt;
 
+use dsec_snapshot::Snapshot;
 use dsec_vmm::{Placement, Shape, Window};
 
 use crate::bench::{Bench, LAYER_WINDOW};
@@ -12,6 +13,7 @@ use crate::remote::{DISK_SIZE, Remote, eventually, finish};
 use crate::vmm::Order;
 
 const MIB: u64 = 1 << 20;
+const GENERATION_ID_PAGE: u64 = 0xd_f000;
 const RESEEDS: &str = "dmesg | grep -c 'reseeded due to virtual machine fork'";
 /// Writes to the disk and reads it back until `/stop` exists. It prints a line once it is under way.
 const CHURN: &str = "head -c 1m /dev/urandom >/data; (sleep 0.3; echo) & exec >/outcome 2>&1; \
@@ -71,6 +73,34 @@ pub fn devices_work_before_and_after_restores(bench: &Bench) {
     sibling.resume().unwrap();
     assert_eq!(sibling.run("head -c 8 /dev/vda; ls /small"), "original", "clones share nothing");
     println!("a clone has {} KiB of private memory", sibling.private_memory());
+    take_increments(bench, sibling);
+}
+
+/// Two snapshots in the middle of work on memory and disk, of which the second must lack nothing.
+fn take_increments(bench: &Bench, mut machine: Remote) {
+    const SUMS: &str = "cat /one /two | md5sum; dd if=/dev/vda bs=1M skip=1 count=2 2>&- | md5sum";
+    let scribble = |file: &str, place: u32| {
+        format!(
+            "head -c 1m /dev/urandom >{file}; \
+             dd if={file} of=/dev/vda bs=1536 count=5 seek={place} oflag=direct"
+        )
+    };
+    machine.start(CHURN).read_exact(&mut [0]).unwrap();
+    machine.run(&scribble("/one", 701));
+    machine.save(bench, "first increment");
+    machine.resume().unwrap();
+    machine.run(&scribble("/two", 705));
+    let sums = machine.run(SUMS);
+    let second = machine.save(bench, "second increment");
+    Snapshot::remove(&bench.store, "first increment").unwrap();
+
+    let mut copy = Remote::restore(bench, &second, DISK_SIZE);
+    let unlike = machine.pages_unlike(&copy);
+    assert_eq!(unlike, [GENERATION_ID_PAGE], "only the generation id is new");
+    copy.resume().unwrap();
+    let outcome = copy.run("touch /stop; until [ -s /outcome ]; do sleep 0.1; done; cat /outcome");
+    assert_eq!(outcome, "intact");
+    assert_eq!(copy.run(&format!("echo 3 >/proc/sys/vm/drop_caches; {SUMS}")), sums);
 }
 
 pub fn a_large_machine_boots_and_a_panic_ends_it(bench: &Bench) {

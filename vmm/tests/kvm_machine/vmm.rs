@@ -7,7 +7,7 @@ use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use dsec_snapshot::{Layout, Mapping, Userfault, write_sparse};
+use dsec_snapshot::{Layout, Mapping, Userfault};
 use dsec_vmm::{Backends, Boot, Machine, MachineState, Shape};
 use rustix::event::{PollFd, PollFlags, poll};
 use serde::de::DeserializeOwned;
@@ -16,18 +16,17 @@ use serde::{Deserialize, Serialize};
 /// The process runs in a directory of its own, and uses these names in it.
 pub const DISK: &str = "disk";
 pub const VSOCK: &str = "vsock";
-pub const MEMORY: &str = "memory";
 
 #[derive(Serialize, Deserialize)]
 pub enum Origin {
     Boot { shape: Shape, kernel: PathBuf, initramfs: PathBuf },
-    Restore { state: serde_bytes::ByteBuf, layout: Layout, pool: PathBuf },
+    Restore { state: serde_bytes::ByteBuf, layout: Layout, pools: Vec<PathBuf> },
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     Resume,
-    /// Pauses, writes [`MEMORY`], and answers with the encoded state.
+    /// Pauses, and answers with the encoded state, the changes, and the address of the RAM.
     Save,
     /// Attaches one of the layers that were named at the start.
     Attach(usize),
@@ -41,7 +40,6 @@ pub fn main() {
     let (origin, layers): (Origin, Vec<PathBuf>) = receive().unwrap();
     let layers: Vec<_> = layers.iter().map(|path| File::open(path).unwrap()).collect();
     let mut layers: Vec<_> = layers.into_iter().map(Some).collect();
-    let memory = File::create(MEMORY).unwrap();
     let userfault = Userfault::new().unwrap();
     let (mut machine, made_in) = make(origin, &userfault);
     let start = Instant::now();
@@ -53,9 +51,9 @@ pub fn main() {
             Order::Resume => answer(&machine.resume().map_err(|error| error.to_string())),
             Order::Save => {
                 machine.pause().unwrap();
-                write_sparse(machine.ram().unwrap(), &memory).unwrap();
                 let state = rmp_serde::to_vec_named(&machine.save().unwrap()).unwrap();
-                answer(&serde_bytes::ByteBuf::from(state));
+                let changes = machine.take_changes().unwrap();
+                answer(&(serde_bytes::ByteBuf::from(state), changes, machine.ram_address()));
             }
             Order::Attach(index) => {
                 answer(&machine.attach_layer(layers[index].take().unwrap()).unwrap());
@@ -92,9 +90,10 @@ fn make(origin: Origin, userfault: &Userfault) -> (Machine, Duration) {
             let boot = Boot { kernel, initramfs, cmdline: String::new() };
             (Machine::boot(shape, backends, boot).unwrap(), start.elapsed())
         }
-        Origin::Restore { state, layout, pool } => {
+        Origin::Restore { state, layout, pools } => {
             let state: MachineState = rmp_serde::from_slice(&state).unwrap();
-            let ram = Mapping::restore(&layout, File::open(pool).unwrap(), userfault).unwrap();
+            let pools = pools.iter().map(|pool| File::open(pool).unwrap()).collect();
+            let ram = Mapping::restore(&layout, pools, userfault).unwrap();
             answer(&(userfault.as_fd().as_raw_fd(), ram.as_ptr() as u64));
             let _pager_is_ready: () = receive().unwrap();
             let start = Instant::now();

@@ -117,5 +117,6 @@ mod tests {
         let first_bytes =
             [100, 101, 102, 103].map(|it| ram.guest().read_obj::<u8>(page(it)).unwrap());
         assert_eq!(first_bytes, [0, 0, 1, 0]);
+        assert!(ram.take_discarded().runs().flatten().eq([100, 101, 103]));
     }
 }

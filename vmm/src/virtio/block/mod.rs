@@ -1,8 +1,10 @@
 //! The block device: a range of sectors, parts of which are host files and the rest zeros.
 //!
-//! The writable disk is one file. The layer disk is read-only, and gains files as it runs.
+//! The writable disk is one file, over what a snapshot had. The layer disk is read-only, and gains
+//! files as it runs.
 
 mod extents;
+mod overlay;
 mod request;
 mod ring;
 
@@ -15,11 +17,13 @@ use serde::{Deserialize, Serialize};
 
 use super::queue::MAX_SIZE;
 use super::{Context, Device, Model, Virtqueue};
+use crate::changes::PageSet;
 use crate::error::{HostError, Purpose};
 use crate::event::Events;
 use crate::layers::{BLOCK_WINDOW, MAX_PER_WINDOW};
 use crate::{Disk, Event, StateError};
 use extents::Extents;
+use overlay::Overlay;
 use request::{Request, Status, Step};
 use ring::Ring;
 
@@ -40,6 +44,7 @@ pub struct Block {
     disk: Disk,
     capacity: u64,
     extents: Extents,
+    overlay: Option<Overlay>,
     ring: Ring<Request>,
     events: Arc<Events>,
 }
@@ -47,14 +52,21 @@ pub struct Block {
 /// Requests are drained before a save, and the files are the embedder's to keep.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct BlockState {
-    capacity: u64,
+    pub capacity: u64,
 }
 
 impl Block {
     pub fn writable(context: &Context, file: &File) -> Result<Self, HostError> {
-        let capacity = file.metadata().to("find the size of the disk")?.len() / SECTOR * SECTOR;
+        let saved = context.ram.saved_disk().len() as u64;
+        let size = file.metadata().to("find the size of the disk")?.len();
+        if size < saved {
+            file.set_len(saved).to("size the disk")?;
+        }
+        let capacity = size.max(saved) / SECTOR * SECTOR;
         let mut block = Self::new(context, Disk::Writable, capacity, 1)?;
         block.add_extent(file, 0, capacity)?;
+        let file = file.try_clone().to("keep the disk open")?;
+        block.overlay = Some(Overlay::new(context.ram.clone(), file, capacity));
         Ok(block)
     }
 
@@ -66,7 +78,7 @@ impl Block {
         let ring = Ring::new(files).to("set up io_uring (is kernel.io_uring_disabled set?)")?;
         context.poller.watch(&ring, RING_KEY, EventFlags::IN)?;
         let events = context.events.clone();
-        Ok(Self { disk, capacity, extents: Extents::default(), ring, events })
+        Ok(Self { disk, capacity, extents: Extents::default(), overlay: None, ring, events })
     }
 
     /// Puts the first `len` bytes of `file` at `offset`, beyond all earlier extents.
@@ -74,6 +86,11 @@ impl Block {
         let file = self.ring.add_file(file).to("give a disk's file to io_uring")?;
         self.extents.push(offset..offset + len, file);
         Ok(())
+    }
+
+    /// The 4 KiB blocks that have changed since the last call.
+    pub fn take_changes(&mut self) -> PageSet {
+        self.overlay.as_mut().map(Overlay::take_changes).unwrap_or_default()
     }
 
     pub fn save(&self) -> BlockState {
@@ -90,9 +107,17 @@ impl Block {
         }
     }
 
+    fn begin(&mut self, request: Request, queue: &mut Virtqueue) {
+        let change = self.overlay.as_mut().zip(request.overwrites());
+        match change.map_or(Ok(()), |(overlay, range)| overlay.claim(range)) {
+            Ok(()) => self.advance(request, queue),
+            Err(error) => self.fail(request, error, queue),
+        }
+    }
+
     /// Starts the request's next host operation, or answers it if there is none.
     fn advance(&mut self, mut request: Request, queue: &mut Virtqueue) {
-        match request.next_step(&self.extents) {
+        match request.next_step(&self.extents, self.overlay.as_ref()) {
             Step::Start(operation) => self.ring.start(operation, request),
             Step::Finish(status) => request.finish(status, queue),
         }
@@ -143,7 +168,7 @@ impl Device for Block {
                 && let Some(chain) = queue.pop()
             {
                 match Request::parse(chain, self.disk, self.capacity) {
-                    Ok(request) => self.advance(request, queue),
+                    Ok(request) => self.begin(request, queue),
                     Err(head) => queue.complete(head, 0),
                 }
             }

@@ -2,8 +2,10 @@
 //! and the host may move fewer bytes than it was asked to.
 
 use std::io;
+use std::ops::Range;
 
 use super::extents::{Extents, Run};
+use super::overlay::{Overlay, Source};
 use super::ring::{Action, HasBuffers, Operation};
 use super::{MAX_SEGMENT_LEN, MAX_SEGMENTS, SECTOR};
 use crate::Disk;
@@ -65,7 +67,17 @@ impl Request {
         matches!(self.task, Task::Discard { .. })
     }
 
-    pub fn next_step(&mut self, extents: &Extents) -> Step {
+    /// The bytes of the disk that it is going to change.
+    pub fn overwrites(&self) -> Option<Range<u64>> {
+        let len = match self.task {
+            Task::Write => self.data.len() as u64,
+            Task::Discard { len } => len,
+            _ => 0,
+        };
+        (len > 0).then(|| self.position..self.position + len)
+    }
+
+    pub fn next_step(&mut self, extents: &Extents, overlay: Option<&Overlay>) -> Step {
         loop {
             let left = self.data.len() as u64;
             let (action, file, offset) = match (self.task, extents.at(self.position)) {
@@ -82,7 +94,20 @@ impl Request {
                 }
                 (_, Run::Zeros { .. }) => return Step::Finish(Status::IoError),
                 (Task::Read, Run::File { file, offset, len }) => {
-                    (Action::Read { len: usize_from(len.min(left)) }, file, offset)
+                    let len = len.min(left);
+                    let len = match overlay.map(|it| it.source(offset..offset + len)) {
+                        Some(Source::Snapshot(bytes)) => {
+                            if self.data.write(bytes).is_err() {
+                                return Step::Finish(Status::IoError);
+                            }
+                            self.position += bytes.len() as u64;
+                            self.filled += bytes.len();
+                            continue;
+                        }
+                        Some(Source::File { len }) => len,
+                        None => len,
+                    };
+                    (Action::Read { len: usize_from(len) }, file, offset)
                 }
                 (Task::Write, Run::File { file, offset, len }) => {
                     (Action::Write { len: usize_from(len.min(left)) }, file, offset)
@@ -102,7 +127,7 @@ impl Request {
             // The file has become shorter than its extent.
             Task::Read | Task::Write if len == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
             Task::Read => {
-                self.data.skip_written(len);
+                self.data.skip(len);
                 self.filled += len;
             }
             Task::Write => self.data.skip(len),

@@ -107,7 +107,11 @@ impl<T> Ring<T> {
             .collect();
         let (file, count) = (Fixed(file.0), u32::try_from(vectors.len()).unwrap_or(0));
         let entry = match action {
-            Action::Read { .. } => Readv::new(file, vectors.as_ptr(), count).offset(offset).build(),
+            Action::Read { .. } => {
+                // Now, since even a read that fails or is abandoned may have written something.
+                owner.buffers().mark_written(len);
+                Readv::new(file, vectors.as_ptr(), count).offset(offset).build()
+            }
             Action::Write { .. } => {
                 Writev::new(file, vectors.as_ptr(), count).offset(offset).build()
             }

@@ -4,7 +4,8 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 use super::request::{DISCARD, FLUSH, READ, WRITE};
 use super::*;
-use crate::virtio::testing::Driver;
+use crate::memory::usize_from;
+use crate::virtio::testing::{Driver, restored};
 
 const OK: u8 = Status::Ok as u8;
 const IO_ERROR: u8 = Status::IoError as u8;
@@ -96,4 +97,52 @@ fn a_disk_may_grow_across_a_restore_but_not_shrink() {
     assert_eq!(disk.has_grown_since(&disk.save()), Ok(false));
     assert_eq!(disk.has_grown_since(&BlockState { capacity: 512 }), Ok(true));
     assert!(disk.has_grown_since(&BlockState { capacity: 2048 }).is_err());
+}
+
+#[test]
+fn a_restored_disk_is_the_snapshots_until_the_guest_changes_it() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut model = vec![0; 64 * 4096];
+    random.fill(&mut model);
+    let disk = file(&[]);
+    let mut driver = Driver::on(restored(&model), |context| Block::writable(context, &disk));
+    assert_eq!(disk.metadata().unwrap().blocks(), 0);
+
+    for _ in 0..60 {
+        let (sector, sectors) = (random.u64(..490), random.u64(1..20));
+        let part = &mut model[usize_from(sector * SECTOR)..][..usize_from(sectors * SECTOR)];
+        let change = if random.bool() {
+            random.fill(part);
+            request(WRITE, sector, part)
+        } else {
+            part.fill(0);
+            discard(sector, sectors)
+        };
+        assert_eq!(driver.call(0, &change, 1), [OK]);
+        let changed = driver.transport.device.take_changes();
+        assert!(changed.runs().flatten().eq(sector / 8..(sector + sectors).div_ceil(8)));
+        let read = driver.call(0, &request(READ, 1, &[]), 511 * 512 + 1);
+        assert!(read == [&model[512..], &[OK]].concat());
+    }
+}
+
+#[test]
+fn what_a_disk_gains_at_a_restore_comes_from_its_file() {
+    let disk = file(&[2; 8192]);
+    let mut driver = Driver::on(restored(&[1; 4096]), |context| Block::writable(context, &disk));
+    let expected = [&[1; 4096][..], &[2; 4096], &[OK]].concat();
+    assert_eq!(driver.call(0, &request(READ, 0, &[]), 8193), expected);
+    assert!(driver.transport.device.take_changes().runs().flatten().eq([1]));
+}
+
+#[test]
+fn memory_that_the_kernel_fills_counts_as_written() {
+    let disk = file(&[1; 5 * 4096]);
+    let mut driver = Driver::new(|context| Block::writable(context, &disk));
+    driver.offer(0, &request(READ, 0, &[]), 5 * 4096 + 1);
+    driver.context.ram.take_written(&mut PageSet::default());
+    driver.run();
+    let mut written = PageSet::default();
+    driver.context.ram.take_written(&mut written);
+    assert_eq!(written.runs().collect::<Vec<_>>(), [1..2, 256..262], "the ring and the buffer");
 }

@@ -1,0 +1,157 @@
+//! Snapshots in the store, where each name is a pin.
+
+use std::sync::{Arc, Mutex};
+use std::{panic, thread};
+
+use dsec_layerfs::{Blob, Digest, ErrorKind, Store, Transaction};
+
+use super::{FaultRecord, Inner, Manifest, Snapshot};
+use crate::error::Context;
+use crate::page_map::PageMap;
+use crate::{Error, Result, WorkingSet, lock, to_usize};
+
+/// Persisting is compression. More threads than this would take cores from the sandboxes.
+const MAX_THREADS: usize = 4;
+
+/// Places in a pin. The other blobs follow, and are found through the manifest.
+const MANIFEST: usize = 0;
+const WORKING_SET: usize = 1;
+
+impl Snapshot {
+    /// Makes the snapshot durable as `name`, and then frees the memory that held its new pages. On
+    /// failure it stays as usable as it was, and it or a descendant may be persisted later.
+    ///
+    /// A further name costs one small file. Taking a name from another snapshot costs as much as
+    /// [`Snapshot::remove`].
+    pub fn persist(&self, store: &Store, name: &str) -> Result<()> {
+        let mut pinned = lock(&self.0.pinned);
+        if let Some(blobs) = &*pinned {
+            return Ok(store.writer()?.pin(&pin(name), blobs)?);
+        }
+        let blobs = match self.write(store, name, |pack| store.blob(pack).is_ok()) {
+            // The collector may have taken a pack since it was seen, and left the chunks.
+            Err(Error::Store(cause)) if cause.kind() != ErrorKind::Io => {
+                self.write(store, name, |_| false)
+            }
+            written => written,
+        };
+        *pinned = Some(blobs?);
+        lock(&self.0.staged).clear();
+        self.faults().save(store, &self.digest());
+        Ok(())
+    }
+
+    /// The snapshot saved as `name`, if there is one. Its pages are not read until a clone needs them.
+    pub fn open(store: &Store, name: &str) -> Result<Option<Self>> {
+        Self::load(store, name).map_err(|error| match error {
+            Error::Store(cause) if cause.kind() != ErrorKind::Io => Error::damaged(name, cause),
+            error => error,
+        })
+    }
+
+    /// Keeps `working_set` with this snapshot, which is saved as `name`. Its digest stays the same.
+    pub fn save_working_set(
+        &self,
+        store: &Store,
+        name: &str,
+        working_set: &WorkingSet,
+    ) -> Result<()> {
+        let is_ours =
+            |blobs: &Vec<_>| blobs.len() > WORKING_SET && blobs[MANIFEST] == self.digest();
+        let pinned = store.pinned(&pin(name))?.filter(is_ours);
+        let mut blobs = pinned.ok_or_else(|| Error::damaged(name, "it was replaced or removed"))?;
+        let json = serde_json::to_vec(working_set).context("write a working set")?;
+        let writer = store.writer()?;
+        blobs[WORKING_SET] = writer.add_bytes(&json)?;
+        writer.pin(&pin(name), &blobs)?;
+        *lock(&self.0.pinned) = Some(blobs);
+        Ok(())
+    }
+
+    /// The names of all snapshots in `store`.
+    pub fn names(store: &Store) -> Result<Vec<String>> {
+        let prefix = pin("");
+        Ok(store.pins()?.iter().filter_map(|pin| Some(pin.strip_prefix(&prefix)?.into())).collect())
+    }
+
+    /// Removes a name if it is there, and collects the store's garbage. Persisted descendants lose
+    /// nothing. Clones page in from the store, so they need another name for their snapshot.
+    pub fn remove(store: &Store, name: &str) -> Result<()> {
+        Ok(store.unpin(&pin(name))?)
+    }
+
+    /// Pins all that the snapshot needs, and returns those blobs.
+    fn write(
+        &self,
+        store: &Store,
+        name: &str,
+        is_stored: impl Fn(&Digest) -> bool,
+    ) -> Result<Vec<Digest>> {
+        let writer = store.writer()?;
+        self.add_staged(&writer)?;
+        let mut blobs = Vec::new();
+        for bytes in [&self.0.manifest.encode()?[..], &[], &self.map().encode(), self.state()] {
+            blobs.push(writer.add_bytes(bytes)?);
+        }
+        for pack in self.map().packs() {
+            let digest = pack.digest();
+            blobs.push(if is_stored(&digest) { digest } else { writer.add_blob(&pack)? });
+        }
+        blobs.extend(self.keep());
+        writer.pin(&pin(name), &blobs)?;
+        Ok(blobs)
+    }
+
+    fn add_staged(&self, writer: &Transaction) -> Result<()> {
+        let staged: Vec<_> = lock(&self.0.staged).clone().into_iter().collect();
+        let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+        let add = |first: usize| -> Result<()> {
+            for (digest, bytes) in staged.iter().skip(first).step_by(threads) {
+                writer.add_hashed_chunk(*digest, &bytes.read()?)?;
+            }
+            Ok(())
+        };
+        thread::scope(|scope| {
+            let spawn = |first| thread::Builder::new().spawn_scoped(scope, move || add(first));
+            let helpers: Vec<_> = (1..threads.min(staged.len())).map(spawn).collect();
+            add(0)?;
+            helpers.into_iter().try_for_each(|helper| {
+                let joined = helper.context("start a thread")?.join();
+                joined.unwrap_or_else(|panic| panic::resume_unwind(panic))
+            })
+        })
+    }
+
+    fn load(store: &Store, name: &str) -> Result<Option<Self>> {
+        let Some(blobs) = store.pinned(&pin(name))? else { return Ok(None) };
+        let digest = *blobs.get(MANIFEST).ok_or_else(|| Error::damaged(name, "it is empty"))?;
+        let manifest = Manifest::decode(&read_blob(store, &digest)?, name)?;
+        let map = PageMap::decode(&read_blob(store, &manifest.map)?, manifest.layout.size())
+            .ok_or_else(|| Error::damaged(name, "its map of pages is impossible"))?;
+        let working_set = blobs.get(WORKING_SET).map(|blob| read_blob(store, blob)).transpose()?;
+        Ok(Some(Self(Arc::new(Inner {
+            digest,
+            state: read_blob(store, &manifest.state)?,
+            manifest,
+            map,
+            working_set: working_set.and_then(|json| serde_json::from_slice(&json).ok()),
+            faults: FaultRecord::load(store, &digest),
+            staged: Mutex::default(),
+            pinned: Mutex::new(Some(blobs)),
+        }))))
+    }
+}
+
+fn read_blob(store: &Store, digest: &Digest) -> Result<Vec<u8>> {
+    let Blob { size, extents } = store.blob(digest)?;
+    let mut bytes = vec![0; to_usize(size)];
+    for extent in &extents {
+        let range = to_usize(extent.offset)..to_usize(extent.end());
+        bytes[range].copy_from_slice(&store.read_chunk(extent)?);
+    }
+    Ok(bytes)
+}
+
+fn pin(name: &str) -> String {
+    format!("snapshot/{name}")
+}
