@@ -109,6 +109,19 @@ pub fn a_large_machine_boots_and_a_panic_ends_it(bench: &Bench) {
     assert_eq!(machine.run("grep -c '^100000000-1081fffff : System RAM' /proc/iomem"), "1");
     assert_eq!(machine.run("blockdev --getsize64 /dev/pmem0"), shape.layer_window.to_string());
     use_disk(&machine, "large");
+
+    // Linux takes memory from above the PCI hole first, which KVM logs apart from the rest.
+    let template = machine.save(bench, "large");
+    machine = Remote::restore(bench, &template, DISK_SIZE);
+    machine.resume().unwrap();
+    let sum = machine.run("head -c 1m /dev/urandom | tee /data | md5sum");
+    let increment = machine.save(bench, "large increment");
+    let copy = Remote::restore(bench, &increment, DISK_SIZE);
+    assert_eq!(machine.pages_unlike(&copy), [GENERATION_ID_PAGE]);
+    machine = copy;
+    machine.resume().unwrap();
+    assert_eq!(machine.run("md5sum </data"), sum);
+
     machine.order::<Placement>(Order::Attach(0));
     let console = machine.end("echo c >/proc/sysrq-trigger", "Stopped(Reset)");
     assert!(console.contains("Kernel panic"), "{console}");
