@@ -26,6 +26,12 @@ pub enum Request {
     Settle {},
     /// Enters the sandbox's root. It comes once, before any of the calls below.
     Start(Start),
+    /// Stops the workload, for a checkpoint. Its clones start out stopped too.
+    Freeze {},
+    /// Lets the workload run, if it is stopped.
+    Thaw {},
+    /// Makes a clone of a frozen guest its own machine, and then lets its workload run.
+    Awaken { hostname: String, freshness: Freshness },
     /// Runs a command, in which the host has filled in the sandbox's defaults.
     Exec(Command),
     /// Writes a tree.
@@ -64,14 +70,21 @@ pub struct Start {
     pub machine: Option<MachineStart>,
 }
 
-/// What a clone of a template has to learn before user code runs.
+/// What a clone has to learn before user code runs.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct MachineStart {
+pub struct Freshness {
     /// The time.
     pub now: SystemTime,
-    /// A fresh seed for the kernel's generator.
+    /// A new seed for the kernel's generator.
     #[serde(with = "serde_bytes")]
     pub entropy: [u8; 32],
+}
+
+/// How a clone of a template starts.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MachineStart {
+    /// What sets it apart from the other clones.
+    pub freshness: Freshness,
     /// The image's layers, bottom first.
     pub layers: Vec<LayerExtent>,
     /// The limit on processes and threads.

@@ -14,12 +14,14 @@ use tokio::task::{LocalSet, spawn_local};
 
 use crate::api::{Request, Response};
 use crate::process::Spawner;
-use crate::setup::{Blank, Prepared};
+use crate::setup::{Blank, Identity, Prepared};
 use crate::{exec, sys, transfer};
 
 struct Agent {
     /// Until the sandbox starts.
     blank: RefCell<Option<Blank>>,
+    /// From then on.
+    identity: RefCell<Option<Identity>>,
     spawner: Rc<Spawner>,
 }
 
@@ -30,8 +32,11 @@ pub fn run(Prepared { listener, facilities, blank }: Prepared) -> io::Result<()>
         .max_io_events_per_tick(32)
         .build()?;
     LocalSet::new().block_on(&runtime, async {
-        let agent =
-            Rc::new(Agent { blank: Some(blank).into(), spawner: Spawner::new(facilities)? });
+        let agent = Rc::new(Agent {
+            blank: Some(blank).into(),
+            identity: None.into(),
+            spawner: Spawner::new(facilities)?,
+        });
         rustix::io::ioctl_fionbio(&listener, true)?;
         let listener = sys::watch(listener, Interest::READABLE)?;
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -73,15 +78,32 @@ impl Agent {
                 let blank = self.blank.take();
                 let blank =
                     blank.ok_or_else(|| Error::platform("the guest has already started"))?;
-                blank.start(&start).map_err(|error| match error.kind() {
+                let identity = blank.start(&start).map_err(|error| match error.kind() {
                     // The working directory is the user's choice, and a file may be in its way.
                     io::ErrorKind::AlreadyExists | io::ErrorKind::NotADirectory => {
                         Error::invalid(error)
                     }
                     _ => Error::platform(error),
                 })?;
+                self.identity.replace(Some(identity));
             }
             _ if !started => return Err(Error::platform("the guest has not started")),
+            Request::Freeze {} => spawner.set_frozen(true).map_err(Error::platform)?,
+            Request::Thaw {} => spawner.set_frozen(false).map_err(Error::platform)?,
+            Request::Awaken { hostname, freshness } => {
+                let renew = |identity: &mut Identity| {
+                    identity.refresh(&freshness)?;
+                    // The files in /etc are the workload's, and their state must not stop a clone.
+                    let _ = identity.rename(&hostname);
+                    spawner.set_frozen(false)
+                };
+                self.identity
+                    .borrow_mut()
+                    .as_mut()
+                    .map(renew)
+                    .transpose()
+                    .map_err(Error::platform)?;
+            }
             Request::Exec(command) => {
                 return exec::run(spawner, &command, channels).await.map(Response::Exit);
             }

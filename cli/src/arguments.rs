@@ -71,6 +71,21 @@ pub enum Subcommands {
         #[arg(required = true, value_name = "ID")]
         ids: Vec<SandboxId>,
     },
+    /// Save a microVM's memory, processes and disk, and print the snapshot's id
+    Snapshot(SnapshotOptions),
+    /// Make microVMs that go on from where one is, and print their ids
+    Fork {
+        id: SandboxId,
+        /// How many
+        #[arg(short = 'n', value_name = "N", default_value_t = 1)]
+        count: u16,
+    },
+    /// Put a sandbox back to a snapshot
+    Rollback { id: SandboxId, snapshot: String },
+    /// Save microVMs to disk and free their memory. Using one resumes it
+    Pause(Selection),
+    /// Let paused sandboxes run again
+    Resume(Selection),
     /// Import, list and remove images
     #[command(subcommand)]
     Image(ImageCommand),
@@ -104,6 +119,36 @@ pub enum ImageCommand {
     },
 }
 
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+pub struct SnapshotOptions {
+    #[arg(required = true)]
+    pub id: Option<SandboxId>,
+    #[command(subcommand)]
+    pub command: Option<SnapshotCommand>,
+}
+
+#[derive(Subcommand)]
+pub enum SnapshotCommand {
+    /// List snapshots
+    Ls(Format),
+    /// Remove snapshots. What was made from them goes on
+    Rm {
+        #[arg(required = true, value_name = "SNAPSHOT")]
+        ids: Vec<String>,
+    },
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub struct Selection {
+    #[arg(value_name = "ID")]
+    pub ids: Vec<SandboxId>,
+    /// All sandboxes of a job
+    #[arg(long, value_name = "NAME")]
+    pub job: Option<String>,
+}
+
 #[derive(Args, Clone, Copy)]
 pub struct Format {
     /// Print JSON
@@ -132,6 +177,9 @@ pub struct SandboxOptions {
     /// The image [default: host, made of this host's shell, core utilities and Python]
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
+    /// Go on from a snapshot, with its kind, image and limits
+    #[arg(long, value_name = "SNAPSHOT", conflicts_with_all = ["image", "memory", "cpus", "disk", "processes"])]
+    from: Option<String>,
     /// How many sandboxes
     #[arg(short = 'n', value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=32_000))]
     pub count: u16,
@@ -192,7 +240,7 @@ pub struct CommandOptions {
 impl SandboxOptions {
     pub fn into_spec(self) -> Spec {
         let mut spec = Spec::default();
-        (spec.kind, spec.image, spec.job) = (self.kind, self.image, self.job);
+        (spec.kind, spec.image, spec.from, spec.job) = (self.kind, self.image, self.from, self.job);
         (spec.limits.memory, spec.limits.cpus) = (self.memory, self.cpus);
         (spec.limits.disk, spec.limits.processes) = (self.disk, self.processes);
         let Context { env, user, workdir } = self.context;

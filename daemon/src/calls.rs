@@ -1,6 +1,7 @@
 //! From a request to the module that answers it.
 
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 
 use dsec_guest::Factory;
@@ -45,8 +46,18 @@ impl Service {
                 Ok(Incoming { request, channels, mut replier }) => {
                     let (service, disconnected) = (self.clone(), disconnected.clone());
                     tokio::spawn(async move {
-                        let result =
-                            service.answer(request, channels, &mut replier, disconnected).await;
+                        // The work goes on when the client leaves, since it has to clean up.
+                        let abandoned = CancellationToken::new();
+                        let mut answer =
+                            pin!(service.answer(request, channels, &abandoned, disconnected));
+                        let result = tokio::select! {
+                            biased;
+                            () = replier.abandoned() => {
+                                abandoned.cancel();
+                                answer.await
+                            }
+                            result = &mut answer => result,
+                        };
                         replier.reply(result).await;
                     });
                 }
@@ -64,16 +75,15 @@ impl Service {
         &self,
         request: Request,
         channels: Channels,
-        replier: &mut Replier<Response>,
+        abandoned: &CancellationToken,
         disconnected: CancellationToken,
     ) -> Result<Response> {
         let done = |()| Response::Done {};
         let sandboxes = &self.sandboxes;
         match request {
             Request::Create(spec) => {
-                let kind = spec.kind.or(self.default_kind).unwrap_or(Kind::MicroVm);
-                let created =
-                    sandboxes.create(kind, spec, replier.abandoned(), disconnected).await?;
+                let kind = self.default_kind.unwrap_or(Kind::MicroVm);
+                let created = sandboxes.create(spec, kind, abandoned, disconnected).await?;
                 Ok(Response::Sandbox(Box::new(created)))
             }
             Request::List {} => Ok(Response::Sandboxes(sandboxes.list())),
@@ -82,16 +92,29 @@ impl Service {
             }
             Request::Remove { id } => sandboxes.remove(&id).map(done),
             Request::Exec { id, command } => {
-                relay::exec(&*sandboxes.get(&id)?, command, channels).await.map(Response::Exit)
+                relay::exec(&sandboxes.wake(&id).await?, command, channels)
+                    .await
+                    .map(Response::Exit)
             }
             Request::Upload { id, path, name } => {
-                relay::upload(&*sandboxes.get(&id)?, path, name, channels).await.map(done)
+                relay::upload(&sandboxes.wake(&id).await?, path, name, channels).await.map(done)
             }
             Request::Download { id, path } => {
-                relay::download(&*sandboxes.get(&id)?, path, channels).await.map(done)
+                relay::download(&sandboxes.wake(&id).await?, path, channels).await.map(done)
             }
+            Request::Snapshot { id } => sandboxes.snapshot(&id).await.map(Response::Snapshot),
+            Request::ListSnapshots {} => Ok(Response::Snapshots(sandboxes.list_snapshots())),
+            Request::RemoveSnapshot { snapshot } => sandboxes.remove_snapshot(&snapshot).map(done),
+            Request::Fork { id, count } => {
+                sandboxes.fork(&id, count, abandoned).await.map(Response::Sandboxes)
+            }
+            Request::Rollback { id, snapshot } => {
+                sandboxes.roll_back(&id, &snapshot).await.map(done)
+            }
+            Request::Pause { id } => sandboxes.pause(&id).await.map(done),
+            Request::Resume { id } => sandboxes.wake(&id).await.map(|_| Response::Done {}),
             Request::ImportImage { source, name } => {
-                self.images.import(&source, &name, replier.abandoned()).await.map(Response::Image)
+                self.images.import(&source, &name, abandoned.cancelled()).await.map(Response::Image)
             }
             Request::ListImages {} => self.images.list().await.map(Response::Images),
             Request::RemoveImage { name } => self.images.remove(&name).await.map(done),

@@ -21,6 +21,9 @@ use crate::{Config, HomeLock};
 
 const TIDY_EVERY: Duration = Duration::from_secs(60);
 
+/// A burst of removals is followed by one sweep, not one each.
+const SWEEP_DELAY: Duration = Duration::from_secs(1);
+
 /// Accepting fails when descriptors run out, and would fail again at once.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
@@ -77,6 +80,7 @@ impl Daemon {
         let shutdown = tokio::select! {
             never = accept(&self.listener, &self.service) => match never {},
             never = tidy(&self.service.factory) => match never {},
+            never = sweep(&self.service.sandboxes) => match never {},
             shutdown = self.shutdowns.recv() => shutdown,
             _ = terminate.recv() => None,
             _ = interrupt.recv() => None,
@@ -113,5 +117,13 @@ async fn tidy(factory: &Arc<Factory>) -> std::convert::Infallible {
         tokio::time::sleep(TIDY_EVERY).await;
         let factory = factory.clone();
         let _ = tokio::task::spawn_blocking(move || factory.tidy()).await;
+    }
+}
+
+async fn sweep(sandboxes: &Arc<Sandboxes>) -> std::convert::Infallible {
+    loop {
+        let _ = tokio::time::timeout(TIDY_EVERY, sandboxes.litter.notified()).await;
+        tokio::time::sleep(SWEEP_DELAY).await;
+        sandboxes.sweep().await;
     }
 }

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, RwLock, Weak};
 
 use dsec_guest::{Factory, IntoCallError, OpenLayer, blocking};
 use dsec_layerfs::{Digest, Image, ImageName, Layer, Store};
@@ -16,12 +16,17 @@ use tokio_util::task::TaskTracker;
 
 use crate::lock;
 
+/// Pins the layers of an image that is gone, for the snapshots of the sandboxes that still run it.
+const RETIRED: &str = "retired/";
+
 #[derive(Clone)]
 pub struct Images {
     store: Store,
     factory: Arc<Factory>,
     /// Thousands of waiting creates share one descriptor for each layer.
     open_layers: Arc<Mutex<HashMap<Digest, Weak<File>>>>,
+    /// Held for reading while an image is on its way out.
+    retiring: Arc<RwLock<()>>,
     imports: TaskTracker,
     closing: CancellationToken,
 }
@@ -32,6 +37,7 @@ impl Images {
             store,
             factory,
             open_layers: Arc::default(),
+            retiring: Arc::default(),
             imports: TaskTracker::new(),
             closing: CancellationToken::new(),
         }
@@ -47,7 +53,7 @@ impl Images {
                 || if name.is_host() { store.host_image() } else { store.image(&name) }.or_fail();
             loop {
                 let image = look_up()?;
-                match image.layers.iter().map(|layer| images.open(layer)).collect() {
+                match images.open_layers(&image.layers) {
                     // It was replaced just now.
                     Err(_) if look_up()?.digest != image.digest => {}
                     layers => return Ok((image, layers?)),
@@ -55,6 +61,49 @@ impl Images {
             }
         })
         .await
+    }
+
+    /// This blocks.
+    pub fn open_layers(&self, layers: &[Layer]) -> Result<Vec<OpenLayer>> {
+        layers.iter().map(|layer| self.open(layer)).collect()
+    }
+
+    /// Frees the layers of removed images that no sandbox has open any more. This blocks.
+    pub fn release_unused_layers(&self) -> Result<()> {
+        let Ok(_none_retiring) = self.retiring.try_write() else { return Ok(()) };
+        for pin in self.store.pins().or_fail()?.iter().filter(|pin| pin.starts_with(RETIRED)) {
+            let layers = self.store.pinned(pin).or_fail()?.unwrap_or_default();
+            let is_open =
+                |layer| lock(&self.open_layers).get(layer).is_some_and(|it| it.strong_count() > 0);
+            if !layers.iter().all(is_open) {
+                self.store.unpin(pin).or_fail()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs `change`, which removes or replaces the image `name`.
+    fn retire<T>(
+        &self,
+        name: &ImageName,
+        change: impl FnOnce() -> dsec_layerfs::Result<T>,
+    ) -> Result<T> {
+        // An image whose record is damaged can still be removed, and so can one on a full disk.
+        let Ok(old) = self.store.image(name) else { return change().or_fail() };
+        let retiring = self.retiring.read();
+        let layers: Vec<_> = old.layers.iter().map(|layer| layer.digest).collect();
+        let _ = self
+            .store
+            .writer()
+            .and_then(|writer| writer.pin(&format!("{RETIRED}{}", old.digest), &layers));
+        let changed = change().or_fail();
+        drop(retiring);
+        let kept = self.store.image(name).map(|image| image.layers).unwrap_or_default();
+        self.factory.forget_layers(
+            &old.layers.into_iter().filter(|it| !kept.contains(it)).collect::<Vec<_>>(),
+        );
+        let released = self.release_unused_layers();
+        changed.and_then(|changed| released.map(|()| changed))
     }
 
     fn open(&self, layer: &Layer) -> Result<OpenLayer> {
@@ -87,12 +136,7 @@ impl Images {
         let cancel = Arc::new(AtomicBool::new(false));
         let (images, cancelled) = (self.clone(), cancel.clone());
         let mut import = std::pin::pin!(self.imports.track_future(blocking(move || {
-            let replaced = images.store.image(&name);
-            let image = images.store.import(&source, &name, &cancelled).or_fail()?;
-            if let Ok(mut replaced) = replaced {
-                replaced.layers.retain(|layer| !image.layers.contains(layer));
-                images.factory.forget_layers(&replaced.layers);
-            }
+            let image = images.retire(&name, || images.store.import(&source, &name, &cancelled))?;
             Ok(describe(&image))
         })));
         tokio::select! {
@@ -111,14 +155,7 @@ impl Images {
 
     pub async fn remove(&self, name: &str) -> Result<()> {
         let (images, name) = (self.clone(), parse(name)?);
-        blocking(move || {
-            // An image whose record is damaged can still be removed.
-            let layers = images.store.image(&name).map(|image| image.layers).unwrap_or_default();
-            images.store.remove_image(&name).or_fail()?;
-            images.factory.forget_layers(&layers);
-            Ok(())
-        })
-        .await
+        blocking(move || images.retire(&name, || images.store.remove_image(&name))).await
     }
 
     /// Stops the imports that are running.

@@ -5,7 +5,8 @@
 //! - [`Home`], [`Config`]: the state directory, and the settings in it.
 //! - [`Daemon`]: start, serve, stop.
 //! - `calls`: from a request to the module that answers it.
-//! - `sandboxes`: their life cycle and their records.
+//! - `sandboxes`: their life cycle, and their snapshots.
+//! - `records`: what the next daemon must know, as files.
 //! - `admission`: the line in front of create, under the scheduler's policy.
 //! - `relay`: commands and files, between a client and an agent.
 //! - `images`: the store's images as calls.
@@ -17,6 +18,7 @@ mod config;
 mod daemon;
 mod home;
 mod images;
+mod records;
 mod relay;
 mod sandboxes;
 

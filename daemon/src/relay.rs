@@ -9,7 +9,7 @@ use dsec_protocol::{ByteSize, Command, Error, Exit, Progress, Result};
 use serde_bytes::ByteBuf;
 use tokio::time::Instant;
 
-use crate::sandboxes::Sandbox;
+use crate::sandboxes::Running;
 
 /// How long an agent may stay silent after a command's timeout has passed.
 const SILENCE_PATIENCE: Duration = Duration::from_secs(60);
@@ -23,9 +23,9 @@ struct Bounds {
     time: Option<Duration>,
 }
 
-pub async fn exec(sandbox: &Sandbox, mut command: Command, channels: Channels) -> Result<Exit> {
+pub async fn exec(sandbox: &Running, mut command: Command, channels: Channels) -> Result<Exit> {
     command.validate()?;
-    sandbox.defaults().apply(&mut command);
+    sandbox.makeup.defaults.apply(&mut command);
     let bounds = Bounds {
         bytes_per_stream: command.output_limit(),
         too_much: agent_fault("sent more output than the limit allows"),
@@ -38,21 +38,21 @@ pub async fn exec(sandbox: &Sandbox, mut command: Command, channels: Channels) -
 }
 
 pub async fn upload(
-    sandbox: &Sandbox,
+    sandbox: &Running,
     path: ByteBuf,
     name: ByteBuf,
     channels: Channels,
 ) -> Result<()> {
-    let request = Request::Upload { actor: sandbox.defaults().actor(), path, name };
+    let request = Request::Upload { actor: sandbox.makeup.defaults.actor(), path, name };
     let bounds =
         Bounds { bytes_per_stream: 0, too_much: agent_fault("answered with a file"), time: None };
     relay(sandbox, &request, channels, bounds).await.map(drop)
 }
 
-pub async fn download(sandbox: &Sandbox, path: ByteBuf, channels: Channels) -> Result<()> {
-    let request = Request::Download { actor: sandbox.defaults().actor(), path };
+pub async fn download(sandbox: &Running, path: ByteBuf, channels: Channels) -> Result<()> {
+    let request = Request::Download { actor: sandbox.makeup.defaults.actor(), path };
     // Else one sparse file, or one file under many names, could fill the client's disk.
-    let most = ByteSize(2 * sandbox.capacity().0);
+    let most = ByteSize(2 * sandbox.makeup.capacity().0);
     let too_much = format!(
         "the copy is larger than {most}, twice what the sandbox can hold; copy less at once"
     );
@@ -62,12 +62,12 @@ pub async fn download(sandbox: &Sandbox, path: ByteBuf, channels: Channels) -> R
 }
 
 async fn relay(
-    sandbox: &Sandbox,
+    sandbox: &Running,
     request: &Request,
     channels: Channels,
     bounds: Bounds,
 ) -> Result<Response> {
-    let guest = sandbox.guest()?;
+    let guest = &sandbox.guest;
     let Call { input: to_agent, controller, events } = guest.call(request).await?;
     let Channels { mut input, mut controls, output } = channels;
     let pass_input = async {

@@ -3,10 +3,11 @@
 use dsec_agent::api::MachineStart;
 use dsec_layerfs::Digest;
 use dsec_protocol::api::Limits;
-use dsec_protocol::{ByteSize, Error, Result};
+use dsec_protocol::{ByteSize, Error, ErrorCode, Result};
 
 use crate::OpenLayer;
 use crate::cell::Cell;
+use crate::checkpoint::{Checkpoint, Checkpoints};
 
 /// One kind of guest.
 pub trait Backend: Send + Sync {
@@ -37,6 +38,16 @@ pub trait Backend: Send + Sync {
 
     /// Starts a process in `cell` whose agent waits for an image.
     fn prepare(&self, cell: &mut Cell, shape: Limits) -> Result<Box<dyn Body>>;
+
+    /// Starts a process in `cell` that will go on from `checkpoint`.
+    fn restore(
+        &self,
+        _cell: &mut Cell,
+        _limits: Limits,
+        _checkpoint: &Checkpoint,
+    ) -> Result<Box<dyn Body>> {
+        Err(no_checkpoints())
+    }
 
     /// Takes over a guest that an earlier daemon started, given its [`Body::origin`].
     fn adopt(&self, cell: &Cell, origin: Option<&str>) -> Result<Box<dyn Body>>;
@@ -71,11 +82,36 @@ pub trait Body: Send {
     /// What a later daemon needs in order to adopt it.
     fn origin(&self) -> Option<String>;
 
-    /// Fails if the host has damaged it in a way that does not end it by itself. This is quick.
-    fn check(&self) -> Result<()> {
-        Ok(())
+    /// A quick test that fails if the host has damaged it in a way that does not end it by itself.
+    fn health_check(&self) -> HealthCheck {
+        Box::new(|| Ok(()))
+    }
+
+    /// Whether [`Self::checkpoint`] can work.
+    fn can_checkpoint(&self) -> bool {
+        false
+    }
+
+    /// Saves it, with its `layers`. Calls `captured` as soon as it may go on.
+    fn checkpoint(
+        &mut self,
+        _cell: &Cell,
+        _layers: &[Digest],
+        _checkpoints: &Checkpoints,
+        _captured: Box<dyn FnOnce()>,
+    ) -> Result<Checkpoint> {
+        Err(no_checkpoints())
     }
 
     /// Why it ended, if it has ended and knows.
     fn last_words(&mut self) -> Option<Error>;
+}
+
+pub type HealthCheck = Box<dyn Fn() -> Result<()> + Send + Sync>;
+
+pub fn no_checkpoints() -> Error {
+    Error::new(
+        ErrorCode::Unsupported,
+        "only a microVM can be snapshotted, forked or paused; create one with --kind microvm",
+    )
 }

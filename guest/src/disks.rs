@@ -33,13 +33,9 @@ impl BlankDisks {
             }
         };
         drop(blanks);
-        copy(&blank, directory)
+        // It has no name, so its blocks are freed with its last user.
+        let file = tempfile::tempfile_in(directory).cannot("make the sandbox's disk").or_fail()?;
+        blank.write_to(&file).or_fail()?;
+        Ok(file)
     }
-}
-
-/// A copy of `disk` in `directory`. It has no name, so its blocks are freed with its last user.
-pub fn copy(disk: &SparseDisk, directory: &Path) -> Result<File> {
-    let file = tempfile::tempfile_in(directory).cannot("make the sandbox's disk").or_fail()?;
-    disk.write_to(&file).or_fail()?;
-    Ok(file)
 }

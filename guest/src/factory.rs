@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use dsec_agent::api::{Request, Start};
+use dsec_agent::api::{MachineStart, Request, Start};
 use dsec_agent::context::Context;
 use dsec_layerfs::disk::DISK_SIZES;
 use dsec_layerfs::{Digest, Layer, Store};
@@ -16,11 +16,12 @@ use dsec_protocol::api::{Kind, Limits};
 use dsec_protocol::{ByteSize, Error, ErrorCode, Progress, Result, SandboxId};
 use tokio::sync::RwLock;
 
-use crate::backend::Backend;
-use crate::cell::{AGENT_SOCKET, Cells};
+use crate::backend::{Backend, Body};
+use crate::cell::{AGENT_SOCKET, Cell, Cells};
 use crate::cgroup;
+use crate::checkpoint::{Checkpoint, Checkpoints};
 use crate::container::Containers;
-use crate::guest::{Parts, START_PATIENCE};
+use crate::guest::Parts;
 use crate::microvm::{self, MicroVms};
 use crate::single_flight::SingleFlight;
 use crate::spares::Spares;
@@ -52,7 +53,6 @@ pub struct OpenLayer {
 }
 
 /// The guest to make.
-#[derive(Debug, Clone)]
 pub struct Blueprint {
     /// Its kind.
     pub kind: Kind,
@@ -62,6 +62,10 @@ pub struct Blueprint {
     pub limits: Limits,
     /// A directory to make if the image lacks it.
     pub workdir: Option<String>,
+    /// What it goes on from. Without one, it starts afresh.
+    pub checkpoint: Option<Checkpoint>,
+    /// The sandbox that it will serve, if that has had a guest before.
+    pub sandbox: Option<SandboxId>,
 }
 
 /// A prepared guest, and a connection that its agent will find waiting.
@@ -71,6 +75,7 @@ struct Spare(Parts, UnixStream);
 pub struct Factory {
     home: PathBuf,
     cells: Cells,
+    checkpoints: Arc<Checkpoints>,
     backends: BTreeMap<Kind, Result<Box<dyn Backend>>>,
     spares: Mutex<Spares<(Kind, Limits), Spare>>,
     warming: SingleFlight<(Kind, Limits), Result<()>>,
@@ -84,18 +89,29 @@ impl Factory {
         let directory = settings.home.join("guests");
         fs::create_dir_all(&directory).cannot("make the guests' directory").or_fail()?;
         let cells = Cells { directory, cgroup: cgroup::open_root(&settings.home).or_fail()? };
+        let checkpoints = Arc::new(Checkpoints::new(store.clone()));
         let backends = BTreeMap::from([
             (Kind::Container, Containers::open().map(|it| Box::new(it) as Box<dyn Backend>)),
-            (Kind::MicroVm, MicroVms::open(settings, store, &cells).map(|it| Box::new(it) as _)),
+            (
+                Kind::MicroVm,
+                MicroVms::open(settings, store, &cells, checkpoints.clone())
+                    .map(|it| Box::new(it) as _),
+            ),
         ]);
         Ok(Arc::new(Self {
             home: settings.home.clone(),
             cells,
+            checkpoints,
             backends,
             spares: Mutex::new(Spares::new(settings.spares)),
             warming: SingleFlight::new(),
             refilling: RwLock::new(()),
         }))
+    }
+
+    /// The checkpoints of its guests.
+    pub fn checkpoints(&self) -> &Arc<Checkpoints> {
+        &self.checkpoints
     }
 
     /// The kinds that this host cannot run, each with the cause and the cure.
@@ -144,33 +160,38 @@ impl Factory {
     /// Makes a guest that [`Self::check`] has passed. It must not be cancelled.
     pub async fn create(self: &Arc<Self>, blueprint: Blueprint) -> Result<Guest> {
         let began = Instant::now();
-        let Blueprint { kind, layers, limits, workdir } = blueprint;
+        let Blueprint { kind, layers, limits, workdir, checkpoint, sandbox } = blueprint;
+        let afresh = checkpoint.is_none();
         let shape = self.backend(kind)?.shape(limits);
         let factory = self.clone();
         let (Spare(parts, agent), machine) = blocking(move || {
-            let mut spare = factory.take_or_prepare(kind, shape)?;
+            let mut spare = match &checkpoint {
+                Some(checkpoint) => factory
+                    .occupy_cell(|cell| factory.backend(kind)?.restore(cell, limits, checkpoint))?,
+                None => factory.take_or_prepare(kind, shape)?,
+            };
             let Parts { cell, body } = &mut spare.0;
             let machine = body.start(cell, layers, limits)?;
             Ok((spare, machine))
         })
         .await?;
 
-        let hostname = parts.cell.id.to_string();
-        let guest = Guest::new(kind, parts, agent)?;
-        let start = async {
-            let call = guest.call(&Request::Start(Start { hostname, workdir, machine })).await?;
-            match call.events.reply().await {
-                Ok(_) => Ok(()),
-                Err(error) => Err(guest.explain(error).await),
+        let sandbox = sandbox.unwrap_or_else(|| parts.cell.id.clone());
+        let hostname = sandbox.to_string();
+        let request = match machine {
+            Some(MachineStart { freshness, .. }) if !afresh => {
+                Request::Awaken { hostname, freshness }
             }
+            machine => Request::Start(Start { hostname, workdir, machine }),
         };
-        let silent = |_| Err(Error::platform("the sandbox's agent did not answer"));
-        if let Err(error) = tokio::time::timeout(START_PATIENCE, start).await.unwrap_or_else(silent)
-        {
-            guest.destroy().await;
+        let guest = Guest::new(kind, sandbox, parts, agent)?;
+        if let Err(error) = guest.tell(&request).await {
+            guest.destroy(error.clone()).await;
             return Err(error.with_progress(Progress::NotStarted));
         }
-        tokio::spawn(self.clone().refill(kind, shape, began.elapsed()));
+        if afresh {
+            tokio::spawn(self.clone().refill(kind, shape, began.elapsed()));
+        }
         Ok(guest)
     }
 
@@ -182,8 +203,12 @@ impl Factory {
     }
 
     fn prepare(&self, kind: Kind, shape: Limits) -> Result<Spare> {
+        self.occupy_cell(|cell| self.backend(kind)?.prepare(cell, shape))
+    }
+
+    fn occupy_cell(&self, with: impl FnOnce(&mut Cell) -> Result<Box<dyn Body>>) -> Result<Spare> {
         let mut cell = self.cells.create().or_fail()?;
-        let body = self.backend(kind)?.prepare(&mut cell, shape)?;
+        let body = with(&mut cell)?;
         let agent = cell.connect(AGENT_SOCKET).or_fail()?;
         Ok(Spare(Parts { cell, body }, agent))
     }
@@ -213,7 +238,7 @@ impl Factory {
     /// Takes over a guest that an earlier daemon started. This blocks.
     ///
     /// One that lives but cannot be served is left running: the next daemon may do better.
-    pub fn adopt(&self, handle: &Handle) -> Result<Guest> {
+    pub fn adopt(&self, handle: &Handle, sandbox: &SandboxId) -> Result<Guest> {
         let cell = self.cells.claim(handle.id.clone());
         if !cell.holds(handle.pid) {
             return Err(Error::platform("it ended while no daemon was running"));
@@ -222,7 +247,8 @@ impl Factory {
         cell.find_process(handle.pid).or_fail()?;
         let agent = cell.connect(AGENT_SOCKET).or_fail()?;
         let body = self.backend(handle.kind)?.adopt(&cell, handle.origin.as_deref())?;
-        Guest::new(handle.kind, Parts { cell: ManuallyDrop::into_inner(cell), body }, agent)
+        let parts = Parts { cell: ManuallyDrop::into_inner(cell), body };
+        Guest::new(handle.kind, sandbox.clone(), parts, agent).inspect(Guest::thaw_soon)
     }
 
     /// Removes whatever is left of the guest `id`, which has no [`Guest`]. This blocks.

@@ -5,14 +5,16 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use dsec_agent::api::{Request, Response};
+use dsec_layerfs::Digest;
 use dsec_protocol::api::Kind;
 use dsec_protocol::mux::{Call, Caller};
-use dsec_protocol::{ByteSize, Error, ErrorCode, Progress, Result, SandboxId};
+use dsec_protocol::{ByteSize, Error, Progress, Result, SandboxId};
 use serde::{Deserialize, Serialize};
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, oneshot};
 
-use crate::backend::Body;
+use crate::backend::{Body, HealthCheck, no_checkpoints};
 use crate::cell::Cell;
+use crate::checkpoint::{Checkpoint, Checkpoints};
 use crate::jail::Process;
 use crate::{IntoCallError, blocking, lock};
 
@@ -25,13 +27,22 @@ const EXIT_PATIENCE: Duration = Duration::from_millis(500);
 /// What a daemon must store in order to adopt a guest after a restart.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Handle {
-    /// The guest's id.
+    /// The guest's id, which a sandbox takes from its first guest.
     pub id: SandboxId,
     /// Its kind.
     pub kind: Kind,
     /// The host's id for its init or its VMM.
     pub pid: i32,
     pub(crate) origin: Option<String>,
+}
+
+/// What a guest's workload does once its checkpoint is taken.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Afterwards {
+    /// It runs on.
+    GoOn,
+    /// It waits for [`Guest::thaw`], unless the checkpoint fails.
+    StayFrozen,
 }
 
 /// All that a guest holds on the host. Dropping it ends the guest, and blocks.
@@ -43,6 +54,10 @@ pub(crate) struct Parts {
 /// A guest whose agent takes calls. End it with [`Guest::destroy`] or [`Guest::leave_running`].
 pub struct Guest {
     handle: Handle,
+    /// The sandbox that it serves, for messages.
+    sandbox: SandboxId,
+    can_checkpoint: bool,
+    health_check: HealthCheck,
     agent: Caller<Request, Response>,
     process: Arc<Process>,
     parts: Arc<Mutex<Option<Parts>>>,
@@ -50,11 +65,19 @@ pub struct Guest {
 }
 
 impl Guest {
-    pub(crate) fn new(kind: Kind, parts: Parts, agent: UnixStream) -> Result<Self> {
+    pub(crate) fn new(
+        kind: Kind,
+        sandbox: SandboxId,
+        parts: Parts,
+        agent: UnixStream,
+    ) -> Result<Self> {
         let process = parts.cell.process().or_fail()?.clone();
         let (id, origin) = (parts.cell.id.clone(), parts.body.origin());
         Ok(Self {
             handle: Handle { id, kind, pid: process.pid(), origin },
+            sandbox,
+            can_checkpoint: parts.body.can_checkpoint(),
+            health_check: parts.body.health_check(),
             agent: call_agent(agent)?,
             process,
             parts: Arc::new(Mutex::new(Some(parts))),
@@ -72,6 +95,70 @@ impl Guest {
         match self.agent.start(request).await {
             Ok(call) => Ok(call),
             Err(error) => Err(self.explain(error).await),
+        }
+    }
+
+    /// Makes a call that has no streams, and that an agent answers at once.
+    pub(crate) async fn tell(&self, request: &Request) -> Result<()> {
+        match tokio::time::timeout(START_PATIENCE, self.agent.call(request)).await {
+            Ok(Ok(_)) => Ok(()),
+            Ok(Err(error)) => Err(self.explain(error).await),
+            Err(_) => Err(Error::platform("the sandbox's agent did not answer")),
+        }
+    }
+
+    /// Whether [`Self::checkpoint`] works for its kind.
+    pub fn can_checkpoint(&self) -> bool {
+        self.can_checkpoint
+    }
+
+    /// Saves its memory, processes and disk, which stand on `layers`. It stops only while what it
+    /// has changed is copied. One runs at a time, and it must not be cancelled.
+    pub async fn checkpoint(
+        &self,
+        layers: Vec<Digest>,
+        checkpoints: Arc<Checkpoints>,
+        afterwards: Afterwards,
+    ) -> Result<Checkpoint> {
+        if !self.can_checkpoint {
+            return Err(no_checkpoints());
+        }
+        // So that in a clone no user code runs before the clock is set and the kernel reseeded.
+        self.tell(&Request::Freeze {}).await?;
+        let (parts, (captured, may_go_on)) = (self.parts.clone(), oneshot::channel());
+        let take = blocking(move || {
+            let mut parts = lock(&parts);
+            let Parts { cell, body } =
+                parts.as_mut().ok_or_else(|| Error::platform("it has ended"))?;
+            body.checkpoint(cell, &layers, &checkpoints, Box::new(|| _ = captured.send(())))
+        });
+        let go_on = async {
+            if may_go_on.await.is_ok() && afterwards == Afterwards::GoOn {
+                self.thaw().await;
+            }
+        };
+        match tokio::join!(take, go_on).0 {
+            Ok(checkpoint) => Ok(checkpoint),
+            Err(error) => {
+                self.thaw().await;
+                Err(self.explain(error).await)
+            }
+        }
+    }
+
+    /// Lets its workload run, if that is frozen. A guest that cannot be told so is ended, since
+    /// its commands would never finish.
+    pub async fn thaw(&self) {
+        if self.tell(&Request::Thaw {}).await.is_err() {
+            self.process.kill();
+        }
+    }
+
+    /// A daemon that died in the middle of a checkpoint has left the workload frozen.
+    pub(crate) fn thaw_soon(&self) {
+        if self.can_checkpoint {
+            let agent = self.agent.clone();
+            tokio::spawn(async move { agent.call(&Request::Thaw {}).await });
         }
     }
 
@@ -98,8 +185,7 @@ impl Guest {
 
     /// Ends it if the host has damaged it, since no result of its could be trusted after that.
     pub fn verify(&self) -> Result<()> {
-        let checked = lock(&self.parts).as_ref().map_or(Ok(()), |parts| parts.body.check());
-        checked.map_err(|cause| self.lost(cause)).inspect_err(|error| {
+        (self.health_check)().map_err(|cause| self.lost(cause)).inspect_err(|error| {
             let _ = self.ending.set(error.clone());
             self.process.kill();
         })
@@ -107,7 +193,7 @@ impl Guest {
 
     fn lost(&self, cause: Error) -> Error {
         let mut error = tame(cause);
-        error.message = format!("sandbox {} is lost: {}", self.handle.id, error.message);
+        error.message = format!("sandbox {} is lost: {}", self.sandbox, error.message);
         error.with_progress(Progress::SandboxLost)
     }
 
@@ -116,12 +202,9 @@ impl Guest {
         lock(&self.parts).as_ref()?.cell.cgroup.memory_held().ok().map(ByteSize)
     }
 
-    /// Kills it now. The returned future frees what it held.
-    pub fn destroy(&self) -> impl Future<Output = ()> + use<> {
-        let removed = format!("sandbox {} was removed", self.handle.id);
-        let _ = self
-            .ending
-            .set(Error::new(ErrorCode::NotFound, removed).with_progress(Progress::SandboxLost));
+    /// Kills it now, and gives its running calls `reason`. The returned future frees what it held.
+    pub fn destroy(&self, reason: Error) -> impl Future<Output = ()> + use<> {
+        let _ = self.ending.set(reason);
         self.process.kill();
         let parts = self.parts.clone();
         async move {

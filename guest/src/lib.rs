@@ -5,6 +5,7 @@
 //! done ahead where it can be. *Starting* attaches the image.
 //!
 //! - `factory`, `spares`, `single_flight`, `guest`: making, keeping ready, and using guests.
+//! - `checkpoint`: guests as they were at one moment, from which others can start.
 //! - `backend`: what a kind has to supply. `container` and `microvm` supply it.
 //! - `cell`: the directory, `cgroup` and process that every guest has on the host.
 //! - `jail`: starting that process in namespaces of its own.
@@ -14,6 +15,7 @@
 mod backend;
 mod cell;
 mod cgroup;
+mod checkpoint;
 mod container;
 mod disks;
 pub mod doctor;
@@ -28,10 +30,11 @@ mod sys;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use checkpoint::{Checkpoint, Checkpoints};
 pub use dsec_agent::api as agent;
 pub use error::{IntoCallError, blocking};
 pub use factory::{Blueprint, Factory, OpenLayer, Settings};
-pub use guest::{Guest, Handle};
+pub use guest::{Afterwards, Guest, Handle};
 pub use jail::{LAUNCHER_NAME, launcher_main};
 pub use sys::keep_descriptors_from_children;
 

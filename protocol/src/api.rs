@@ -33,6 +33,21 @@ pub enum Request {
     Upload { id: SandboxId, path: ByteBuf, name: ByteBuf },
     /// Sends the [`crate::tree`] at `path` as the call's output.
     Download { id: SandboxId, path: ByteBuf },
+    /// Saves a sandbox durably. Answered by [`Response::Snapshot`].
+    Snapshot { id: SandboxId },
+    /// Answered by [`Response::Snapshots`], oldest first.
+    ListSnapshots {},
+    /// Forgets a snapshot. What was made from it goes on.
+    RemoveSnapshot { snapshot: String },
+    /// Makes `count` sandboxes that go on from where this one is, or none. Answered by
+    /// [`Response::Sandboxes`].
+    Fork { id: SandboxId, count: u16 },
+    /// Puts a sandbox back to a snapshot, under its own id.
+    Rollback { id: SandboxId, snapshot: String },
+    /// Saves a sandbox durably and frees its memory. Any call that needs it to run resumes it.
+    Pause { id: SandboxId },
+    /// Lets a paused sandbox run again.
+    Resume { id: SandboxId },
     /// Makes an image of `source`, an absolute path on the daemon's host. Answered by
     /// [`Response::Image`].
     ImportImage { source: ByteBuf, name: String },
@@ -56,6 +71,8 @@ pub enum Response {
     Sandbox(Box<Sandbox>),
     Sandboxes(Vec<Sandbox>),
     Exit(Exit),
+    Snapshot(Snapshot),
+    Snapshots(Vec<Snapshot>),
     Image(Image),
     Images(Vec<Image>),
     Host(Host),
@@ -102,6 +119,8 @@ pub struct Spec {
     pub kind: Option<Kind>,
     /// The default is the built-in image `host`.
     pub image: Option<String>,
+    /// A snapshot to go on from. It then has the snapshot's kind, image and limits.
+    pub from: Option<String>,
     /// What it may use.
     pub limits: Limits,
     /// Variables for every command, on top of the image's.
@@ -158,7 +177,7 @@ pub struct Sandbox {
     pub job: Option<String>,
     /// When it was created, in milliseconds since 1970.
     pub created_ms: u64,
-    /// The host's id for the container's init or the microVM's VMM.
+    /// The host's id for the container's init or the microVM's VMM; 0 unless it is running.
     pub pid: i32,
     /// The host memory charged to it alone. Only [`Request::Inspect`] measures this.
     pub memory_used: Option<ByteSize>,
@@ -171,11 +190,32 @@ pub struct Sandbox {
 pub enum State {
     /// It takes calls.
     Running,
+    /// It is on disk, and any call that needs it to run resumes it.
+    Paused,
     /// It has ended unasked, and stays listed until it is removed.
     Failed,
     /// A state that only a newer version knows.
     #[serde(other)]
     Other,
+}
+
+/// A sandbox as it was at one moment.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Snapshot {
+    /// Its id.
+    pub id: String,
+    /// The sandbox that it was taken of.
+    pub sandbox: SandboxId,
+    /// That sandbox's kind.
+    pub kind: Kind,
+    /// Its image.
+    pub image: String,
+    /// Its job.
+    pub job: Option<String>,
+    /// What had changed since that sandbox was last saved or started, before compression.
+    pub size: ByteSize,
+    /// When it was taken, in milliseconds since 1970.
+    pub created_ms: u64,
 }
 
 /// An image in the store.

@@ -157,7 +157,7 @@ pub struct Exit {
     pub truncated: Truncated,
     /// How long it ran, in microseconds. This is the time that its timeout counts.
     pub duration_us: u64,
-    /// How long, besides, its output waited for the caller to read it.
+    /// How long, besides, its output waited for the caller, or its sandbox stood still for a snapshot.
     pub stalled_us: u64,
 }
 

@@ -35,7 +35,7 @@ impl Unwanted {
 
 pub async fn run(spawner: &Spawner, command: &Command, channels: Channels) -> Result<Exit> {
     let Channels { input, controls, output } = channels;
-    let (clock, memory_before) = (Clock::start(), spawner.memory_tally());
+    let (clock, memory_before) = (Clock::start(&spawner.freezes), spawner.memory_tally());
     let (ParentEnds { stdin, stdout, stderr }, mut child) = match spawn(spawner, command) {
         Ok(spawned) => spawned,
         Err(error) => {
@@ -103,7 +103,7 @@ fn spawn<'a>(spawner: &'a Spawner, command: &Command) -> io::Result<(ParentEnds,
     Ok((ours, child))
 }
 
-async fn timeout(command: &Command, clock: &Clock) {
+async fn timeout(command: &Command, clock: &Clock<'_>) {
     match command.timeout_ms {
         Some(millis) => clock.reach(Duration::from_millis(millis)).await,
         None => pending().await,

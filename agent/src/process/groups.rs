@@ -46,6 +46,12 @@ impl Groups {
         Ok(Group { groups: self, number, directory, killed: false })
     }
 
+    pub fn set_frozen(&self, frozen: bool) -> io::Result<()> {
+        let file =
+            openat(&self.parent, "cgroup.freeze", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(rustix::io::write(file, if frozen { b"1" } else { b"0" }).map(drop)?)
+    }
+
     fn reuse(&self) -> io::Result<Option<u64>> {
         let mut released = self.released.borrow_mut();
         for _ in 0..released.len().min(REUSE_TRIES) {

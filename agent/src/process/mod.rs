@@ -27,6 +27,7 @@ use tokio::sync::oneshot;
 use self::groups::{Group, Groups};
 use crate::api::Actor;
 use crate::context::Context;
+use crate::streams::Delays;
 use crate::sys;
 
 /// What starting a process takes, opened before the workload could replace any of it.
@@ -65,13 +66,16 @@ impl Facilities {
 /// Starts processes and, as PID 1 must, reaps every one.
 pub struct Spawner {
     facilities: Facilities,
+    /// The time for which the workload has been frozen.
+    pub freezes: Delays,
     awaited: RefCell<HashMap<Pid, oneshot::Sender<WaitStatus>>>,
 }
 
 impl Spawner {
     pub fn new(facilities: Facilities) -> io::Result<Rc<Self>> {
         let signals = sys::watch(sys::child_signals()?, Interest::READABLE)?;
-        let spawner = Rc::new(Self { facilities, awaited: RefCell::default() });
+        let spawner =
+            Rc::new(Self { facilities, freezes: Delays::default(), awaited: RefCell::default() });
         tokio::task::spawn_local(spawner.clone().reap(signals));
         Ok(spawner)
     }
@@ -104,6 +108,15 @@ impl Spawner {
         let (sender, status) = oneshot::channel();
         self.awaited.borrow_mut().insert(pid, sender);
         Ok(Child { pid, status, group, report })
+    }
+
+    /// Once frozen, no process of the workload returns from the kernel to its own code.
+    pub fn set_frozen(&self, frozen: bool) -> io::Result<()> {
+        if frozen != self.freezes.is_holding() {
+            self.facilities.groups.set_frozen(frozen).cannot("freeze or thaw the workload")?;
+            if frozen { self.freezes.begin() } else { self.freezes.end() }
+        }
+        Ok(())
     }
 
     pub fn memory_tally(&self) -> memory::Tally {

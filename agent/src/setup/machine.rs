@@ -4,11 +4,10 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use rustix::mount::{MountAttrFlags, MountFlags, mount};
 use rustix::process::chdir;
-use rustix::time::{ClockId, Timespec, clock_settime};
 
 use super::{Blank, Prepared, stage};
 use crate::api::{MODULE_DIRECTORY, MachineStart, VSOCK_PORT};
@@ -29,7 +28,6 @@ const DEVICE_PATIENCE: Duration = Duration::from_secs(120);
 pub struct Devices {
     pmem: File,
     overflow: File,
-    random: File,
     process_limit: File,
 }
 
@@ -45,7 +43,6 @@ pub fn prepare() -> io::Result<Prepared> {
     let devices = Devices {
         pmem: await_device(PMEM)?,
         overflow: await_device(OVERFLOW)?,
-        random: File::options().write(true).open("/dev/urandom")?,
         process_limit: File::options().write(true).open("/cgroup/workload/pids.max")?,
     };
 
@@ -105,12 +102,8 @@ pub fn settle() -> io::Result<()> {
 }
 
 impl Devices {
-    /// Makes this clone its own machine, and mounts its root in the stage.
+    /// Mounts the root in the stage.
     pub fn assemble_root(mut self, start: &MachineStart) -> io::Result<()> {
-        let now = start.now.duration_since(UNIX_EPOCH).map_err(io::Error::other)?;
-        let now = Timespec::try_from(now).map_err(io::Error::other)?;
-        clock_settime(ClockId::Realtime, now).cannot("set the clock")?;
-        sys::reseed(&self.random, &start.entropy).cannot("reseed the kernel's generator")?;
         let limit = start.processes.to_string();
         self.process_limit.write_all(limit.as_bytes()).cannot("limit processes")?;
 

@@ -1,5 +1,5 @@
-//! A command's own time: the clock stops while its output waits for the caller, so that a slow
-//! reader cannot turn a success into a timeout.
+//! A command's own time: the clock stops while its output waits for the caller, and while its
+//! sandbox is frozen, so that neither can turn a success into a timeout.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -9,50 +9,79 @@ use tokio::time::{Instant, sleep};
 /// How often a stopped clock is looked at by someone who waits for it.
 const RECHECK: Duration = Duration::from_millis(100);
 
-pub struct Clock {
-    started: Instant,
-    /// How many streams are waiting, and since when any has been.
-    waiting: Cell<(u8, Instant)>,
-    stalled: Cell<Duration>,
+/// Adds up the time for which at least one reason to wait holds.
+#[derive(Default)]
+pub struct Delays {
+    /// How many hold, and since when any has.
+    holding: Cell<Option<(u8, Instant)>>,
+    past: Cell<Duration>,
 }
 
-impl Clock {
-    pub fn start() -> Self {
-        let started = Instant::now();
-        Self { started, waiting: Cell::new((0, started)), stalled: Cell::default() }
+impl Delays {
+    pub fn begin(&self) {
+        self.holding
+            .update(|held| Some(held.map_or((1, Instant::now()), |(n, since)| (n + 1, since))));
+    }
+
+    pub fn end(&self) {
+        match self.holding.take() {
+            Some((1, since)) => self.past.update(|past| past + since.elapsed()),
+            held => self.holding.set(held.map(|(n, since)| (n - 1, since))),
+        }
+    }
+
+    pub fn is_holding(&self) -> bool {
+        self.holding.get().is_some()
+    }
+
+    fn total(&self) -> Duration {
+        self.past.get() + self.holding.get().map_or(Duration::ZERO, |(_, since)| since.elapsed())
+    }
+}
+
+pub struct Clock<'a> {
+    started: Instant,
+    unread: Delays,
+    /// The whole sandbox's, and their total at the start.
+    freezes: (&'a Delays, Duration),
+}
+
+impl<'a> Clock<'a> {
+    pub fn start(freezes: &'a Delays) -> Self {
+        Self {
+            started: Instant::now(),
+            unread: Delays::default(),
+            freezes: (freezes, freezes.total()),
+        }
     }
 
     /// How long it has run, and how long it has stood still.
     pub fn read(&self) -> (Duration, Duration) {
-        let (waiting, since) = self.waiting.get();
-        let stalled =
-            self.stalled.get() + if waiting > 0 { since.elapsed() } else { Duration::ZERO };
-        (self.started.elapsed().saturating_sub(stalled), stalled)
+        let (freezes, before) = self.freezes;
+        let elapsed = self.started.elapsed();
+        let stalled = elapsed.min(self.unread.total() + freezes.total().saturating_sub(before));
+        (elapsed - stalled, stalled)
     }
 
     /// Waits until it has run for `limit`.
     pub async fn reach(&self, limit: Duration) {
         while let Some(left) = limit.checked_sub(self.read().0) {
-            sleep(if self.waiting.get().0 > 0 { left.max(RECHECK) } else { left }).await;
+            let stopped = self.unread.is_holding() || self.freezes.0.is_holding();
+            sleep(if stopped { left.max(RECHECK) } else { left }).await;
         }
     }
 
     /// Stops it until the result is dropped.
     pub fn stop(&self) -> Stopped<'_> {
-        self.waiting
-            .update(|(count, since)| (count + 1, if count == 0 { Instant::now() } else { since }));
-        Stopped(self)
+        self.unread.begin();
+        Stopped(&self.unread)
     }
 }
 
-pub struct Stopped<'a>(&'a Clock);
+pub struct Stopped<'a>(&'a Delays);
 
 impl Drop for Stopped<'_> {
     fn drop(&mut self) {
-        let (count, since) = self.0.waiting.get();
-        self.0.waiting.set((count - 1, since));
-        if count == 1 {
-            self.0.stalled.update(|stalled| stalled + since.elapsed());
-        }
+        self.0.end();
     }
 }

@@ -14,7 +14,7 @@ use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-pub use self::clock::Clock;
+pub use self::clock::{Clock, Delays};
 use self::cut::Cut;
 use crate::sys;
 
@@ -94,7 +94,7 @@ impl End {
         stream: Stream,
         to: &Outlet,
         limit: u64,
-        clock: &Clock,
+        clock: &Clock<'_>,
         ended: impl Future,
     ) -> u64 {
         let mut cut = Cut::new(limit);

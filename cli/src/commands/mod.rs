@@ -6,6 +6,7 @@ mod doctor;
 mod images;
 mod run;
 mod sandboxes;
+mod snapshots;
 
 use dsec_guest::IntoCallError;
 use dsec_protocol::Result;
@@ -22,6 +23,11 @@ pub fn run(command: Subcommands) -> Result<u8> {
         Subcommands::Inspect { id, format } => as_client(sandboxes::inspect(id, format)),
         Subcommands::Rm { ids } => as_client(sandboxes::remove(ids)),
         Subcommands::Cp { source, destination } => as_client(copy::copy(&source, &destination)),
+        Subcommands::Snapshot(options) => as_client(snapshots::snapshot(options)),
+        Subcommands::Fork { id, count } => as_client(snapshots::fork(id, count)),
+        Subcommands::Rollback { id, snapshot } => as_client(snapshots::roll_back(id, snapshot)),
+        Subcommands::Pause(selection) => as_client(snapshots::pause(selection)),
+        Subcommands::Resume(selection) => as_client(snapshots::resume(selection)),
         Subcommands::Image(command) => as_client(images::run(command)),
         Subcommands::Shutdown { destroy } => as_client(daemon::shutdown(destroy)),
         Subcommands::Doctor(format) => doctor::run(format),

@@ -28,7 +28,7 @@ pub async fn create_all(
     let mut spec = options.into_spec();
     spec.ephemeral = ephemeral;
     let mut fell_back = false;
-    if spec.kind.is_none() {
+    if spec.kind.is_none() && spec.from.is_none() {
         let host = client.host().await?;
         fell_back = host.default_kind.is_none() && host.unavailable.contains_key(&Kind::MicroVm);
         spec.kind = fell_back.then_some(Kind::Container);
@@ -150,6 +150,7 @@ pub async fn remove(ids: Vec<SandboxId>) -> Result<u8> {
 fn state_name(state: State) -> &'static str {
     match state {
         State::Running => "running",
+        State::Paused => "paused",
         State::Failed => "failed",
         _ => "unknown",
     }

@@ -30,7 +30,7 @@ use std::sync::{Arc, OnceLock};
 
 use dsec_protocol::api::Kind;
 use libtest_mimic::{Arguments, Trial};
-pub use suite::Suite;
+pub use suite::{Sandbox, Suite};
 
 pub type Case = (&'static str, fn(&Suite));
 

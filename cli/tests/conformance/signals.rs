@@ -2,8 +2,7 @@
 
 use rustix::process::Signal;
 
-use super::Suite;
-use super::suite::Sandbox;
+use super::{Sandbox, Suite};
 use crate::support::process::{Drive, kill_and_wait};
 
 cases![

@@ -55,8 +55,13 @@ impl Suite {
 
     /// A sandbox that is removed when it is dropped.
     pub fn create(&self, options: &str) -> Sandbox<'_> {
-        let id = self.dsec("create", options).succeeds().trim().parse().unwrap();
-        Sandbox { home: &self.home, id, keep: false }
+        self.own(&mut self.dsec("create", options)).remove(0)
+    }
+
+    /// The sandboxes whose ids `command` prints, which are removed when they are dropped.
+    pub fn own(&self, command: &mut Command) -> Vec<Sandbox<'_>> {
+        let own = |id: &str| Sandbox { home: &self.home, id: id.parse().unwrap(), keep: false };
+        command.succeeds().lines().map(own).collect()
     }
 
     /// A sandbox of `busybox` in which other cases have left files.

@@ -11,9 +11,11 @@ mod support;
 
 mod clones;
 mod jail;
+mod snapshots;
 mod templates;
+mod walk;
 
 fn main() -> std::process::ExitCode {
-    let own = [clones::CASES, jail::CASES, templates::CASES];
+    let own = [clones::CASES, jail::CASES, snapshots::CASES, walk::CASES, templates::CASES];
     conformance::run(dsec_protocol::api::Kind::MicroVm, &own)
 }

@@ -1,18 +1,18 @@
 //! From a request to a running sandbox.
 
-use std::pin::pin;
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
 
-use dsec_guest::Blueprint;
-use dsec_protocol::api::{self, Kind, Spec, State};
-use dsec_protocol::{ByteSize, Error, ErrorCode, Result};
+use dsec_guest::{Blueprint, Checkpoint, OpenLayer};
+use dsec_protocol::api::{self, Kind, Spec};
+use dsec_protocol::{ByteSize, Error, ErrorCode, Result, SandboxId};
 use dsec_scheduler::Demand;
 use tokio_util::sync::CancellationToken;
 
 use super::defaults::Defaults;
-use super::record::Record;
-use super::{Sandbox, Sandboxes, stopping};
+use super::record::{Makeup, SandboxRecord, Whereabouts, now_ms};
+use super::sandbox::Life;
+use super::{Running, Sandboxes, stopping};
+use crate::records::Survives;
 
 /// Disks are sparse, so this is not room for them to fill. It keeps a sandbox from starting where
 /// its first writes would fail.
@@ -20,72 +20,108 @@ const LEAST_FREE_SPACE: ByteSize = ByteSize::mib(32);
 
 const MAX_JOB_NAME: usize = 128;
 
+/// All that it takes to start a guest.
+#[derive(Clone)]
+pub(super) struct Seed {
+    pub makeup: Makeup,
+    pub layers: Vec<OpenLayer>,
+    /// Without one, it starts afresh on its image.
+    pub checkpoint: Option<Checkpoint>,
+}
+
 impl Sandboxes {
     /// Makes a sandbox, unless the call is `abandoned` first: nobody would learn its id.
     pub async fn create(
         self: &Arc<Self>,
-        kind: Kind,
         spec: Spec,
-        abandoned: impl Future<Output = ()>,
+        default_kind: Kind,
+        abandoned: &CancellationToken,
         disconnected: CancellationToken,
     ) -> Result<api::Sandbox> {
         let _busy = self.work.token();
-        let mut abandoned = pin!(abandoned);
-        let gone = || Error::platform("the client has gone");
-        let job = spec.job.as_deref().map_or(Ok(""), check_job)?;
-        let footprint = self.factory.check(kind, spec.limits)?;
-        let demand = Demand { limit: spec.limits.memory.0, footprint: footprint.0 };
-        self.gate.check(demand)?;
+        spec.job.as_deref().map(check_job).transpose()?;
+        let mut seed = match &spec.from {
+            Some(snapshot) => self.seed_from_snapshot(snapshot).await?,
+            None => self.seed_from_image(spec.kind.unwrap_or(default_kind), &spec).await?,
+        };
+        let Makeup { kind, image, defaults, .. } = &mut seed.makeup;
+        if spec.from.is_some()
+            && (spec.image.is_some() || spec.kind.is_some_and(|asked| asked != *kind))
+        {
+            return Err(Error::invalid(format!(
+                "the snapshot is of a {kind} on {image:?}; name no other kind or image"
+            )));
+        }
+        defaults.update(&spec)?;
+        self.sprout(seed, spec.job, abandoned, spec.ephemeral.then_some(disconnected)).await
+    }
+
+    async fn seed_from_image(&self, kind: Kind, spec: &Spec) -> Result<Seed> {
+        let limits = spec.limits;
+        self.gate.check(self.demand(kind, limits)?)?;
         let (image, layers) = self.images.resolve(spec.image.as_deref()).await?;
-        let defaults = Defaults::new(&image.config, &spec)?;
         // Before admission, or those who wait for one boot would take every place.
-        self.factory.warm_up(kind, spec.limits).await?;
+        self.factory.warm_up(kind, limits).await?;
+        let (name, image_digest) = (image.name.to_string(), image.digest.to_string());
+        let defaults = Defaults::of(&image.config);
+        let makeup =
+            Makeup { kind, image: name, image_digest, layers: image.layers, limits, defaults };
+        Ok(Seed { makeup, layers, checkpoint: None })
+    }
 
-        let pass = tokio::select! {
-            biased;
-            () = self.closing.cancelled() => return Err(stopping()),
-            () = &mut abandoned => return Err(gone()),
-            pass = self.gate.admit(job, demand) => pass?,
-        };
-        self.check_free_space()?;
-        let workdir = defaults.workdir.clone();
-        let blueprint = Blueprint { kind, layers, limits: spec.limits, workdir };
-        let guest = self.factory.create(blueprint).await?;
-        drop(pass);
-
-        let handle = guest.handle().clone();
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let sandbox = api::Sandbox {
+    /// Makes and lists a new sandbox.
+    pub(super) async fn sprout(
+        self: &Arc<Self>,
+        seed: Seed,
+        job: Option<String>,
+        abandoned: &CancellationToken,
+        owner: Option<CancellationToken>,
+    ) -> Result<api::Sandbox> {
+        let running = self.start(seed, job.as_deref(), None, abandoned).await?;
+        let handle = running.guest.handle().clone();
+        let record = SandboxRecord {
             id: handle.id.clone(),
-            kind,
-            state: State::Running,
-            failure: None,
-            image: image.name.to_string(),
-            image_digest: image.digest.to_string(),
-            limits: spec.limits,
-            job: spec.job,
-            created_ms: now.as_millis().try_into().unwrap_or(u64::MAX),
-            pid: handle.pid,
-            memory_used: None,
+            job,
+            created_ms: now_ms(),
+            ephemeral: owner.is_some(),
+            makeup: Makeup::clone(&running.makeup),
+            state: Whereabouts::Running(handle),
         };
-        let record = Record {
-            sandbox: sandbox.clone(),
-            guest: handle,
-            defaults,
-            image_size: ByteSize(image.size()),
-            ephemeral: spec.ephemeral,
-        };
-        let recorded = tokio::select! {
-            biased;
-            () = abandoned => Err(gone()),
-            recorded = async { self.records.save(&record) } => recorded,
+        let recorded = match abandoned.is_cancelled() {
+            true => Err(gone()),
+            false => self.records.save(record.id.as_str(), &record, Survives::DaemonCrash),
         };
         if let Err(error) = recorded {
-            guest.destroy().await;
+            running.guest.destroy(error.clone()).await;
             return Err(error);
         }
-        self.enlist(Sandbox::new(record, Ok(guest)), spec.ephemeral.then_some(disconnected));
-        Ok(sandbox)
+        Ok(self.enlist(record, Life::Running(running), owner).describe())
+    }
+
+    /// Waits for admission and starts a guest, for the `sandbox` that exists or else for a new one.
+    pub(super) async fn start(
+        &self,
+        Seed { makeup, layers, checkpoint }: Seed,
+        job: Option<&str>,
+        sandbox: Option<SandboxId>,
+        abandoned: &CancellationToken,
+    ) -> Result<Running> {
+        let Makeup { kind, limits, .. } = makeup;
+        let _pass = tokio::select! {
+            biased;
+            () = self.closing.cancelled() => return Err(stopping()),
+            () = abandoned.cancelled() => return Err(gone()),
+            pass = self.gate.admit(job.unwrap_or_default(), self.demand(kind, limits)?) => pass?,
+        };
+        self.check_free_space()?;
+        let workdir = makeup.defaults.workdir.clone();
+        let blueprint =
+            Blueprint { kind, layers: layers.clone(), limits, workdir, checkpoint, sandbox };
+        Ok(Running::new(self.factory.create(blueprint).await?, &makeup, layers))
+    }
+
+    fn demand(&self, kind: Kind, limits: api::Limits) -> Result<Demand> {
+        Ok(Demand { limit: limits.memory.0, footprint: self.factory.check(kind, limits)?.0 })
     }
 
     fn check_free_space(&self) -> Result<()> {
@@ -104,9 +140,13 @@ impl Sandboxes {
     }
 }
 
-fn check_job(name: &str) -> Result<&str> {
+fn gone() -> Error {
+    Error::platform("the client has gone")
+}
+
+fn check_job(name: &str) -> Result<()> {
     if (1..=MAX_JOB_NAME).contains(&name.len()) && !name.contains(char::is_control) {
-        return Ok(name);
+        return Ok(());
     }
     Err(Error::invalid(format!("a job's name must be 1 to {MAX_JOB_NAME} bytes of printable text")))
 }

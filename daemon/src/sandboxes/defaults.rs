@@ -17,8 +17,17 @@ pub struct Defaults {
 }
 
 impl Defaults {
-    /// The choices in `spec`, on top of the image's.
-    pub fn new(image: &ImageConfig, spec: &Spec) -> Result<Self> {
+    pub fn of(image: &ImageConfig) -> Self {
+        let pairs = image.env.iter().filter_map(|pair| pair.split_once('='));
+        Self {
+            env: pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect(),
+            user: image.user.clone(),
+            workdir: image.workdir.as_ref().map(|path| below("/", path)),
+        }
+    }
+
+    /// Puts the choices in `spec` on top.
+    pub fn update(&mut self, spec: &Spec) -> Result<()> {
         let mut probe = Command::script("");
         (probe.env, probe.user, probe.workdir) =
             (spec.env.clone(), spec.user.clone(), spec.workdir.clone());
@@ -28,13 +37,10 @@ impl Defaults {
                 "the sandbox's directory {path:?} is relative; start it with /"
             )));
         }
-
-        let pairs = image.env.iter().filter_map(|pair| pair.split_once('='));
-        let mut env: BTreeMap<_, _> =
-            pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
-        env.extend(probe.env);
-        let workdir = probe.workdir.or_else(|| Some(below("/", image.workdir.as_ref()?)));
-        Ok(Self { env, user: probe.user.or_else(|| image.user.clone()), workdir })
+        self.env.extend(probe.env);
+        self.user = probe.user.or(self.user.take());
+        self.workdir = probe.workdir.or(self.workdir.take());
+        Ok(())
     }
 
     /// Fills in what `command` leaves unset. A relative directory is taken from the sandbox's.

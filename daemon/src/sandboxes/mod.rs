@@ -1,29 +1,39 @@
 //! The life cycle of sandboxes.
 //!
 //! ```text
-//! create ──> running ──> (removed)
-//!               └──> failed ──┘
+//! create, fork ──> running <──> paused
+//!                     └──> failed
 //! ```
 //!
-//! A failed sandbox holds nothing but its record, which says why it failed.
+//! A sandbox can be removed or rolled back in any state. A failed one holds nothing but its record.
+//!
+//! - `create`, `adopt`: how a sandbox comes to be listed.
+//! - `snapshots`, `pause`: saving one, and going on from what was saved.
+//! - `sandbox`, `record`, `defaults`: one sandbox, in memory and on disk.
 
+mod adopt;
 mod create;
 mod defaults;
+mod pause;
 mod record;
 mod sandbox;
+mod snapshots;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
-use dsec_guest::{Factory, blocking};
+use dsec_guest::{Factory, Guest};
 use dsec_protocol::{Error, ErrorCode, Progress, Result, SandboxId, api};
-pub use sandbox::Sandbox;
-use tokio_util::sync::CancellationToken;
+pub use sandbox::Running;
+use tokio::sync::Notify;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
-use self::record::{Record, Records};
+use self::record::{SandboxRecord, SnapshotRecord, Whereabouts};
+use self::sandbox::{Life, Sandbox};
 use crate::admission::Gate;
 use crate::images::Images;
+use crate::records::{Records, Survives};
 use crate::{Home, lock};
 
 pub struct Sandboxes {
@@ -31,132 +41,141 @@ pub struct Sandboxes {
     factory: Arc<Factory>,
     images: Images,
     gate: Arc<Gate>,
-    records: Records,
+    records: Records<SandboxRecord>,
     all: Mutex<HashMap<SandboxId, Entry>>,
+    snapshot_records: Records<SnapshotRecord>,
+    snapshots: Mutex<BTreeMap<String, SnapshotRecord>>,
+    /// Says that the store may hold something that nothing needs any more.
+    pub litter: Notify,
     closing: CancellationToken,
-    /// Creates and teardowns, which a shutdown must let finish.
+    /// Creates, saves and teardowns, which a shutdown must let finish.
     work: TaskTracker,
 }
 
 struct Entry {
     sandbox: Arc<Sandbox>,
-    /// Ends the task that watches it.
-    _listed: tokio_util::sync::DropGuard,
+    /// Ends the task that waits for its owner to leave.
+    _listed: DropGuard,
 }
 
 impl Sandboxes {
-    /// Takes over the sandboxes that earlier daemons left, and removes whatever else they left.
-    pub async fn adopt(
-        home: Home,
-        factory: Arc<Factory>,
-        images: Images,
-        gate: Arc<Gate>,
-    ) -> Result<Arc<Self>> {
-        let sandboxes = Arc::new(Self {
-            records: Records::open(home.path())?,
-            home,
-            factory,
-            images,
-            gate,
-            all: Mutex::default(),
-            closing: CancellationToken::new(),
-            work: TaskTracker::new(),
-        });
-        blocking(move || {
-            let (ephemeral, kept): (Vec<_>, Vec<_>) =
-                sandboxes.records.load()?.into_iter().partition(|record| record.ephemeral);
-            ephemeral.iter().for_each(|record| sandboxes.records.delete(&record.sandbox.id));
-            sandboxes
-                .factory
-                .remove_all_but(&kept.iter().map(|it| it.sandbox.id.clone()).collect())?;
-            for record in kept {
-                let guest = sandboxes.factory.adopt(&record.guest).map_err(|error| {
-                    let lost = format!("sandbox {} is lost: {error}", record.sandbox.id);
-                    let lost = Error::platform(lost).with_progress(Progress::SandboxLost);
-                    record.sandbox.failure.clone().unwrap_or(lost)
-                });
-                sandboxes.enlist(Sandbox::new(record, guest), None);
-            }
-            Ok(sandboxes)
-        })
-        .await
-    }
-
     pub fn get(&self, id: &SandboxId) -> Result<Arc<Sandbox>> {
         lock(&self.all).get(id).map(|entry| entry.sandbox.clone()).ok_or_else(|| unknown(id))
     }
 
     /// Oldest first.
     pub fn list(&self) -> Vec<api::Sandbox> {
-        let mut listed: Vec<_> = self.snapshot().iter().map(|sandbox| sandbox.describe()).collect();
+        let mut listed: Vec<_> = self.all().iter().map(|sandbox| sandbox.describe()).collect();
         listed.sort_by(|a, b| (a.created_ms, &a.id).cmp(&(b.created_ms, &b.id)));
         listed
     }
 
     /// Kills the sandbox now, and frees what it held in the background.
-    pub fn remove(&self, id: &SandboxId) -> Result<()> {
+    pub fn remove(self: &Arc<Self>, id: &SandboxId) -> Result<()> {
         let _busy = self.work.token();
         let entry = lock(&self.all).remove(id).ok_or_else(|| unknown(id))?;
-        if let Some(guest) = entry.sandbox.end(unknown(id)) {
-            self.work.spawn(guest.destroy());
-        } else {
-            // It may be one that this daemon could not adopt, and left running.
-            let (factory, id) = (self.factory.clone(), id.clone());
-            self.work.spawn_blocking(move || factory.discard(id));
-        }
-        self.records.delete(id);
+        let mut status = entry.sandbox.status();
+        let life = std::mem::replace(&mut status.life, Life::Over(unknown(id)));
+        let removed = Error::new(ErrorCode::NotFound, format!("sandbox {id} was removed"));
+        self.retire(life, &status.record.state, removed.with_progress(Progress::SandboxLost));
+        self.records.delete(id.as_str());
         Ok(())
     }
 
     /// Lets creates finish, then destroys the sandboxes or leaves them running.
-    pub async fn close(&self, destroy: bool) {
+    pub async fn close(self: &Arc<Self>, destroy: bool) {
         self.closing.cancel();
         self.work.close();
         self.work.wait().await;
-        for sandbox in self.snapshot() {
-            if destroy || sandbox.record.ephemeral {
-                let _ = self.remove(sandbox.id());
-            } else if let Some(guest) = sandbox.end(stopping()) {
-                guest.leave_running();
+        for sandbox in self.all() {
+            if destroy || sandbox.status().record.ephemeral {
+                let _ = self.remove(&sandbox.id);
             }
         }
         self.work.wait().await;
+        self.sweep().await;
+        for sandbox in self.all() {
+            if let Life::Running(running) =
+                std::mem::replace(&mut sandbox.status().life, Life::Over(stopping()))
+            {
+                running.guest.leave_running();
+            }
+        }
     }
 
-    fn snapshot(&self) -> Vec<Arc<Sandbox>> {
+    fn all(&self) -> Vec<Arc<Sandbox>> {
         lock(&self.all).values().map(|entry| entry.sandbox.clone()).collect()
     }
 
-    /// Lists `sandbox`, and watches for the end of its guest, and of its `owner` if it has one.
-    fn enlist(self: &Arc<Self>, sandbox: Sandbox, owner: Option<CancellationToken>) {
-        let (sandbox, unlisted) = (Arc::new(sandbox), CancellationToken::new());
+    /// Lists a sandbox, until it is removed or its `owner`, if it has one, is gone.
+    fn enlist(
+        self: &Arc<Self>,
+        record: SandboxRecord,
+        life: Life,
+        owner: Option<CancellationToken>,
+    ) -> Arc<Sandbox> {
+        let (sandbox, unlisted) =
+            (Arc::new(Sandbox::new(record, life.clone())), CancellationToken::new());
         let entry = Entry { sandbox: sandbox.clone(), _listed: unlisted.clone().drop_guard() };
-        lock(&self.all).insert(sandbox.id().clone(), entry);
-        let sandboxes = self.clone();
-        tokio::spawn(unlisted.run_until_cancelled_owned(async move {
-            let orphaned = async {
-                if let Some(owner) = owner {
-                    owner.cancelled().await;
-                    let _ = sandboxes.remove(sandbox.id());
-                }
-            };
-            tokio::join!(sandboxes.await_failure(&sandbox), orphaned);
-        }));
+        lock(&self.all).insert(sandbox.id.clone(), entry);
+        self.watch(&sandbox, &life);
+        if let Some(owner) = owner {
+            let (sandboxes, id) = (self.clone(), sandbox.id.clone());
+            tokio::spawn(unlisted.run_until_cancelled_owned(async move {
+                owner.cancelled().await;
+                let _ = sandboxes.remove(&id);
+            }));
+        }
+        sandbox
     }
 
-    async fn await_failure(&self, sandbox: &Sandbox) {
-        let Ok(guest) = sandbox.guest() else { return };
-        let error = guest.ended().await;
+    /// Marks `sandbox` as failed if the guest that it has in this `life` ends unasked.
+    fn watch(self: &Arc<Self>, sandbox: &Arc<Sandbox>, life: &Life) {
+        let Life::Running(Running { guest, .. }) = life else { return };
+        let (sandboxes, sandbox, guest) = (self.clone(), sandbox.clone(), guest.clone());
+        tokio::spawn(async move {
+            let error = guest.ended().await;
+            sandboxes.fail(&sandbox, &guest, error);
+        });
+    }
+
+    fn fail(self: &Arc<Self>, sandbox: &Sandbox, guest: &Arc<Guest>, error: Error) {
         let _busy = self.work.token();
-        // Under this lock, so that a removal cannot come between and have its record put back.
-        let _listed = lock(&self.all);
-        if sandbox.end(error.clone()).is_some() {
-            tracing::warn!(%error, "a sandbox failed");
-            let record = Record { sandbox: sandbox.describe(), ..sandbox.record.clone() };
-            if let Err(error) = self.records.save(&record) {
-                tracing::warn!(%error, "cannot record why");
+        let mut status = sandbox.status();
+        if !matches!(&status.life, Life::Running(running) if Arc::ptr_eq(&running.guest, guest)) {
+            return;
+        }
+        tracing::warn!(%error, "a sandbox failed");
+        let life = std::mem::replace(&mut status.life, Life::Over(error.clone()));
+        self.retire(life, &status.record.state, error.clone());
+        status.record.state = Whereabouts::Failed(error);
+        if let Err(error) =
+            self.records.save(sandbox.id.as_str(), &status.record, Survives::DaemonCrash)
+        {
+            tracing::warn!(%error, "cannot record why");
+        }
+    }
+
+    /// Frees what a sandbox held in a `life` that is over. Its running calls get `reason`.
+    fn retire(self: &Arc<Self>, life: Life, recorded: &Whereabouts, reason: Error) {
+        let sandboxes = self.clone();
+        match (life, recorded) {
+            (Life::Running(Running { guest, .. }), _) => {
+                let destroyed = guest.destroy(reason);
+                self.work.spawn(async move {
+                    destroyed.await;
+                    if guest.can_checkpoint() {
+                        sandboxes.litter.notify_one();
+                    }
+                });
             }
-            self.work.spawn(guest.destroy());
+            // This daemon could not adopt it, and may have left it running.
+            (_, Whereabouts::Running(handle)) => {
+                let id = handle.id.clone();
+                self.work.spawn_blocking(move || sandboxes.factory.discard(id));
+            }
+            (_, Whereabouts::Paused(_)) => self.litter.notify_one(),
+            (_, Whereabouts::Failed(_)) => {}
         }
     }
 }

@@ -29,7 +29,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use self::assembler::Assembler;
 use self::loop_device::LoopDevice;
-use crate::backend::{Backend, Body};
+use crate::backend::{Backend, Body, HealthCheck};
 use crate::cell::{AGENT_SOCKET, Cell};
 use crate::disks::BlankDisks;
 use crate::jail::Role;
@@ -161,8 +161,9 @@ impl Body for Container {
         Some(self.device.clone())
     }
 
-    fn check(&self) -> Result<()> {
-        disk_health::check(&self.device)
+    fn health_check(&self) -> HealthCheck {
+        let device = self.device.clone();
+        Box::new(move || disk_health::check(&device))
     }
 
     fn last_words(&mut self) -> Option<Error> {

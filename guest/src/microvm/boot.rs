@@ -1,16 +1,13 @@
 //! The one boot that a template takes.
 
-use std::fs::File;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use dsec_agent::api::Request;
-use dsec_agent::context::Context;
-use dsec_layerfs::SparseDisk;
 use dsec_protocol::{ByteSize, Result};
+use dsec_snapshot::{Capture, Snapshot};
+use dsec_vmm::Shape;
 use dsec_vmm::linux::Kernel;
-use dsec_vmm::{MachineState, Shape};
-use serde::{Deserialize, Serialize};
 
 use super::boot_files;
 use super::orders::Order;
@@ -24,15 +21,8 @@ use crate::guest::call_agent;
 const BOOT_PATIENCE: Duration = Duration::from_secs(240);
 const BOOT_POLL: Duration = Duration::from_millis(100);
 
-/// What is saved beside a template's memory.
-#[derive(Serialize, Deserialize)]
-pub struct Saved {
-    pub state: Box<MachineState>,
-    pub disk: SparseDisk,
-}
-
-/// Boots `kernel` until the agent is at rest, and returns the machine's memory and all else.
-pub fn boot(kernel: &Kernel, shape: Shape, disk: ByteSize, cells: &Cells) -> Result<(File, Saved)> {
+/// Boots `kernel` until the agent is at rest, and saves the machine.
+pub fn boot(kernel: &Kernel, shape: Shape, disk: ByteSize, cells: &Cells) -> Result<Snapshot> {
     let [kernel, initramfs] = boot_files::build(kernel)?;
     let mut cell = cells.create().or_fail()?;
     let disk = BlankDisks::default().make(disk, &cell.directory)?;
@@ -45,9 +35,13 @@ pub fn boot(kernel: &Kernel, shape: Shape, disk: ByteSize, cells: &Cells) -> Res
     if !matches!(tokio::runtime::Handle::current().block_on(settled), Ok(Ok(()))) {
         return Err(vmm.give_up());
     }
-    let memory = tempfile::tempfile_in(&cell.directory).cannot("save the template").or_fail()?;
-    let state = vmm.save(&memory)?;
-    Ok((memory, Saved { state, disk: SparseDisk::from_file(&disk).or_fail()? }))
+    let (paused, pid) = (vmm.pause(true)?, cell.process().or_fail()?.pid());
+    Snapshot::blank(shape.memory)
+        .and_then(|blank| {
+            Capture::take(&blank, pid, paused.base, &disk, &paused.changes, &cell.directory)
+        })
+        .and_then(|capture| capture.finish(&paused.state, &[]))
+        .or_fail()
 }
 
 /// Until the agent listens, the guest refuses connections. Once the VMM has ended, the host does.

@@ -1,29 +1,39 @@
-//! One clone of a template.
+//! One microVM, restored from an origin.
 
+use std::fs::File;
 use std::os::fd::AsFd;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
-use dsec_agent::api::{LayerExtent, MachineStart};
+use dsec_agent::api::{Freshness, LayerExtent, MachineStart};
+use dsec_agent::context::Context;
+use dsec_layerfs::Digest;
 use dsec_protocol::api::Limits;
 use dsec_protocol::{Error, Result};
-use dsec_snapshot::{Pager, Registration, WorkingSet};
+use dsec_snapshot::{Backing, Capture, Pager, Registration, WorkingSet};
 use dsec_vmm::{Placement, Window};
 
 use super::orders::Order;
+use super::origin::Origin;
 use super::remote::Vmm;
-use super::template::Template;
 use crate::backend::Body;
 use crate::cell::Cell;
+use crate::checkpoint::{Checkpoint, Checkpoints};
 use crate::jail::Process;
-use crate::{IntoCallError, OpenLayer, disks, sys};
+use crate::{IntoCallError, OpenLayer, sys};
 
 const EXIT_PATIENCE: Duration = Duration::from_secs(120);
+
+/// In the cell: the blocks that the guest has written since its restore.
+const DISK: &str = "disk";
 
 pub struct MicroVm {
     process: Arc<Process>,
     vmm: Vmm,
-    template: Arc<Template>,
+    origin: Arc<Origin>,
+    /// The checkpoint since which the VMM has been counting changes. Without one, it is asked for
+    /// all that it has changed since its origin.
+    latest: Option<Arc<Origin>>,
     /// Where the VMM has its guest's memory.
     base: u64,
     paging_failure: Arc<OnceLock<Error>>,
@@ -31,42 +41,59 @@ pub struct MicroVm {
 }
 
 impl MicroVm {
-    /// Restores `template` in `cell`, ready to run.
-    pub fn restore(cell: &mut Cell, template: Arc<Template>, pager: &Pager) -> Result<Self> {
-        let disk = disks::copy(&template.disk, &cell.directory)?;
-        let pool = template.pool.read_only().or_fail()?;
+    /// Restores `origin` in `cell`, ready to run.
+    pub fn restore(cell: &mut Cell, origin: Arc<Origin>, pager: &Pager) -> Result<Self> {
+        let backing = pager.attach(&origin.snapshot).or_fail()?;
+        let disk =
+            File::options().read(true).write(true).create_new(true).open(cell.directory.join(DISK));
+        let disk = disk.cannot("make the sandbox's disk").or_fail()?;
+        let pools = backing.pools().or_fail()?;
         let order = Order::Restore {
-            state: &*template.state,
-            layout: template.layout.clone(),
-            working_set: template.working_set.get().cloned(),
+            state: origin.snapshot.state().to_vec().into(),
+            layout: backing.layout().clone(),
+            working_set: origin.working_set.get().cloned(),
         };
-        let vmm = Vmm::launch(cell, order, &disk, &[pool.as_fd()])?;
-        let clone = Self::serve(cell, vmm, template, pager)?;
+        let vmm =
+            Vmm::launch(cell, order, &disk, &pools.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+        let clone = Self::serve(cell, vmm, origin, backing, pager)?;
         clone.vmm.await_ready().map_err(|error| clone.explain(error))?;
         Ok(clone)
     }
 
-    /// Serves the page faults of the VMM in `cell`, which is about to say where its memory is.
-    pub fn serve(cell: &Cell, vmm: Vmm, template: Arc<Template>, pager: &Pager) -> Result<Self> {
+    /// Takes over the VMM in `cell` from an earlier daemon.
+    pub fn adopt(cell: &Cell, origin: Arc<Origin>, pager: &Pager) -> Result<Self> {
+        let backing = pager.attach(&origin.snapshot).or_fail()?;
+        Self::serve(cell, Vmm::reconnect(cell)?, origin, backing, pager)
+    }
+
+    /// Serves the page faults of a VMM that is about to say where its memory is.
+    fn serve(
+        cell: &Cell,
+        vmm: Vmm,
+        origin: Arc<Origin>,
+        backing: Backing,
+        pager: &Pager,
+    ) -> Result<Self> {
         let (base, userfault) = vmm.await_mapping()?;
         let process = cell.process().or_fail()?.clone();
         let paging_failure = Arc::new(OnceLock::new());
         let on_failure = {
-            let (process, cause) = (process.clone(), paging_failure.clone());
-            let template = template.clone();
+            let (process, cause, origin) =
+                (process.clone(), paging_failure.clone(), origin.clone());
             move |error| {
-                template.note_failure(&error);
+                origin.note_failure(&error);
                 let _ = cause.set(Error::platform(format!("cannot page its memory in: {error}")));
                 process.kill();
             }
         };
-        let _paging = pager.serve(template.pool.clone(), userfault, base, on_failure).or_fail()?;
-        Ok(Self { process, vmm, template, base, paging_failure, _paging })
+        let _paging = pager.serve(backing, userfault, base, on_failure).or_fail()?;
+        Ok(Self { process, vmm, origin, latest: None, base, paging_failure, _paging })
     }
 
-    /// The pages that it has touched so far.
+    /// The pages of its memory that it has touched so far.
     pub fn working_set(&self) -> Result<WorkingSet> {
-        WorkingSet::observe(self.process.pid(), self.base, self.template.layout.size()).or_fail()
+        let memory = self.origin.snapshot.layout().memory_size();
+        WorkingSet::observe(self.process.pid(), self.base, memory).or_fail()
     }
 
     /// A VMM whose memory cannot be paged in is killed, and knows nothing of the cause.
@@ -98,15 +125,49 @@ impl Body for MicroVm {
             len,
         };
         Ok(Some(MachineStart {
-            now: SystemTime::now(),
-            entropy: sys::random().or_fail()?,
+            freshness: Freshness { now: SystemTime::now(), entropy: sys::random().or_fail()? },
             layers: placements.into_iter().map(extent).collect(),
             processes: limits.processes,
         }))
     }
 
     fn origin(&self) -> Option<String> {
-        Some(self.template.name.clone())
+        Some(self.origin.name.clone())
+    }
+
+    fn can_checkpoint(&self) -> bool {
+        true
+    }
+
+    fn checkpoint(
+        &mut self,
+        cell: &Cell,
+        layers: &[Digest],
+        checkpoints: &Checkpoints,
+        captured: Box<dyn FnOnce()>,
+    ) -> Result<Checkpoint> {
+        let disk =
+            File::open(cell.directory.join(DISK)).cannot("open the sandbox's disk").or_fail()?;
+        // Taken, so that after a failure the next checkpoint starts from the origin and loses nothing.
+        let latest = self.latest.take();
+        let paused = self.vmm.pause(latest.is_none()).map_err(|error| self.explain(error))?;
+        let parent = latest.unwrap_or_else(|| self.origin.clone());
+        let capture = Capture::take(
+            &parent.snapshot,
+            self.process.pid(),
+            self.base,
+            &disk,
+            &paused.changes,
+            &cell.directory,
+        );
+        self.vmm.run(&[]).map_err(|error| self.explain(error))?;
+        captured();
+
+        let snapshot =
+            capture.and_then(|capture| capture.finish(&paused.state, layers)).or_fail()?;
+        let checkpoint = checkpoints.add(snapshot, parent)?;
+        self.latest = Some(checkpoint.0.clone());
+        Ok(checkpoint)
     }
 
     fn last_words(&mut self) -> Option<Error> {

@@ -2,13 +2,14 @@
 //!
 //! - `template`: one snapshot for each shape of machine, made on first use.
 //! - `boot_files`, `boot`, `rehearsal`: making one.
-//! - `clone`: restoring one.
+//! - `origin`, `clone`: what a microVM is restored from, and the microVM itself.
 //! - `orders`, `remote`, `vmm_process`: the messages to a VMM, the daemon's end, and the VMM's.
 
 mod boot;
 mod boot_files;
 mod clone;
 mod orders;
+mod origin;
 mod rehearsal;
 mod remote;
 mod template;
@@ -23,13 +24,14 @@ use dsec_protocol::api::Limits;
 use dsec_protocol::{ByteSize, Result};
 use dsec_snapshot::Pager;
 use dsec_vmm::Shape;
+pub use origin::Origin;
 pub use vmm_process::vmm_main;
 
 use self::clone::MicroVm;
-use self::remote::Vmm;
 use self::template::Templates;
 use crate::backend::{Backend, Body};
 use crate::cell::{Cell, Cells};
+use crate::checkpoint::{Checkpoint, Checkpoints};
 use crate::{IntoCallError, Settings, doctor};
 
 /// Where the templates' memory is, in the state directory.
@@ -43,15 +45,34 @@ const VMM_THREADS: u32 = 256;
 
 pub struct MicroVms {
     templates: Templates,
+    checkpoints: Arc<Checkpoints>,
     pager: Arc<Pager>,
 }
 
 impl MicroVms {
-    pub fn open(settings: &Settings, store: &Store, cells: &Cells) -> Result<Self> {
+    pub fn open(
+        settings: &Settings,
+        store: &Store,
+        cells: &Cells,
+        checkpoints: Arc<Checkpoints>,
+    ) -> Result<Self> {
         doctor::require(doctor::microvm_checks())?;
         let pager = Arc::new(Pager::open(store.clone(), &settings.home.join(POOLS)).or_fail()?);
         let templates = Templates::new(settings, store, pager.clone(), cells.clone());
-        Ok(Self { templates, pager })
+        Ok(Self { templates, checkpoints, pager })
+    }
+
+    fn launch(
+        &self,
+        cell: &mut Cell,
+        limits: Limits,
+        origin: Arc<Origin>,
+    ) -> Result<Box<dyn Body>> {
+        let guest_memory = origin.snapshot.layout().memory_size();
+        // KVM's tables grow with the guest's memory.
+        let memory = guest_memory + guest_memory / 128 + VMM_MEMORY;
+        cell.cgroup.limit(memory, limits.cpus, VMM_THREADS + u32::from(limits.cpus)).or_fail()?;
+        Ok(Box::new(MicroVm::restore(cell, origin, &self.pager)?))
     }
 }
 
@@ -86,17 +107,25 @@ impl Backend for MicroVms {
     }
 
     fn prepare(&self, cell: &mut Cell, shape: Limits) -> Result<Box<dyn Body>> {
-        let template = self.templates.get(shape)?;
-        let machine = self.templates.machine_shape(shape);
-        // KVM's tables grow with the guest's memory.
-        let memory = machine.memory + machine.memory / 128 + VMM_MEMORY;
-        cell.cgroup.limit(memory, shape.cpus, VMM_THREADS + u32::from(shape.cpus)).or_fail()?;
-        Ok(Box::new(MicroVm::restore(cell, template, &self.pager)?))
+        self.launch(cell, shape, self.templates.get(shape)?)
+    }
+
+    fn restore(
+        &self,
+        cell: &mut Cell,
+        limits: Limits,
+        checkpoint: &Checkpoint,
+    ) -> Result<Box<dyn Body>> {
+        self.launch(cell, limits, checkpoint.0.clone())
     }
 
     fn adopt(&self, cell: &Cell, origin: Option<&str>) -> Result<Box<dyn Body>> {
-        let template = self.templates.reopen(origin.unwrap_or_default())?;
-        Ok(Box::new(MicroVm::serve(cell, Vmm::reconnect(cell)?, template, &self.pager)?))
+        let name = origin.unwrap_or_default();
+        let origin = match self.checkpoints.open_named(name) {
+            Some(checkpoint) => checkpoint?.0,
+            None => self.templates.reopen(name)?,
+        };
+        Ok(Box::new(MicroVm::adopt(cell, origin, &self.pager)?))
     }
 
     fn tidy(&self) {
@@ -106,7 +135,7 @@ impl Backend for MicroVms {
     }
 
     fn shared_memory(&self) -> u64 {
-        self.templates.resident_bytes()
+        self.pager.resident_bytes()
     }
 
     fn boots(&self) -> u64 {

@@ -1,30 +1,31 @@
 //! The messages between the daemon and a VMM process, over [`dsec_agent::link`].
 //!
-//! A VMM outlives the daemon that started it. So [`Notice::Mapped`] and [`Notice::Failed`], which a
-//! later daemon reads, must stay as they are.
+//! A VMM outlives the daemon that started it. So [`Instruction`] and [`Notice`], which it
+//! exchanges with later daemons, may only grow.
 
 use dsec_protocol::Error;
-use dsec_snapshot::{Layout, WorkingSet};
-use dsec_vmm::{MachineState, Placement, Shape};
+use dsec_snapshot::{Changes, Layout, WorkingSet};
+use dsec_vmm::{Placement, Shape};
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
 /// The first message to a VMM. It carries the disk, the agent's listener, the VMM's own listener,
 /// and then the descriptors of the order.
 #[derive(Serialize, Deserialize)]
-pub struct Commission<State = Box<MachineState>> {
+pub struct Commission {
     /// The user to run as.
     pub uid: u32,
-    pub order: Order<State>,
+    pub order: Order,
 }
 
 /// How to make the machine. Answered by [`Notice::Ready`].
 #[derive(Serialize, Deserialize)]
-pub enum Order<State = Box<MachineState>> {
+pub enum Order {
     /// Carries the kernel and the initramfs.
     Boot(Shape),
-    /// Carries the pool. [`Notice::Mapped`] comes first. Without a working set, the clone is
+    /// Carries the pools. [`Notice::Mapped`] comes first. Without a working set, the clone is
     /// made so that its own can be observed.
-    Restore { state: State, layout: Layout, working_set: Option<WorkingSet> },
+    Restore { state: ByteBuf, layout: Layout, working_set: Option<WorkingSet> },
 }
 
 /// What to do with the machine.
@@ -32,8 +33,9 @@ pub enum Order<State = Box<MachineState>> {
 pub enum Instruction {
     /// Carries the layers to attach first. Answered by [`Notice::Running`].
     Run,
-    /// Pauses it for good. Carries a file for its memory. Answered by [`Notice::Saved`].
-    Save,
+    /// Pauses it until the next `Run`, or until the daemon is gone. Answered by [`Notice::Paused`],
+    /// with the changes since the last pause, or with all since the start.
+    Pause { all_changes: bool },
 }
 
 /// From the VMM.
@@ -45,7 +47,17 @@ pub enum Notice {
     },
     Ready,
     Running(Vec<Placement>),
-    Saved(Box<MachineState>),
+    Paused(Paused),
     /// The VMM's last message.
     Failed(Error),
+}
+
+/// All that is needed to capture a paused machine.
+#[derive(Serialize, Deserialize)]
+pub struct Paused {
+    /// Only VMMs read this.
+    pub state: ByteBuf,
+    /// Where the VMM has its guest's memory.
+    pub base: u64,
+    pub changes: Changes,
 }

@@ -15,7 +15,7 @@ use dsec_protocol::{Command, Error, Result};
 use dsec_snapshot::{Pager, WorkingSet};
 
 use super::clone::MicroVm;
-use super::template::Template;
+use super::origin::Origin;
 use crate::backend::Body;
 use crate::cell::{AGENT_SOCKET, Cell, Cells};
 use crate::guest::{START_PATIENCE, call_agent};
@@ -24,7 +24,7 @@ use crate::{AGENT, IntoCallError, OpenLayer};
 /// The one static program at hand is the agent. As a command it prints a line and exits.
 const PROGRAM: &str = "rehearse";
 
-pub fn rehearse(template: &Arc<Template>, pager: &Pager, cells: &Cells) -> Result<WorkingSet> {
+pub fn rehearse(template: &Arc<Origin>, pager: &Pager, cells: &Cells) -> Result<WorkingSet> {
     let scratch = cells.create().or_fail()?;
     let (store, layer) = make_image(&scratch.directory)?;
     let perform = || {

@@ -7,9 +7,9 @@ use std::os::unix::net::UnixStream;
 use dsec_agent::context::Context;
 use dsec_agent::link;
 use dsec_protocol::{Error, Result};
-use dsec_vmm::{MachineState, Placement};
+use dsec_vmm::Placement;
 
-use super::orders::{Commission, Instruction, Notice, Order};
+use super::orders::{Commission, Instruction, Notice, Order, Paused};
 use crate::IntoCallError;
 use crate::cell::{AGENT_SOCKET, Cell};
 use crate::jail::{self, Role};
@@ -25,7 +25,7 @@ pub struct Vmm(UnixStream);
 impl Vmm {
     pub fn launch(
         cell: &mut Cell,
-        order: Order<&MachineState>,
+        order: Order,
         disk: &File,
         more: &[BorrowedFd<'_>],
     ) -> Result<Self> {
@@ -67,12 +67,12 @@ impl Vmm {
         Ok(placements)
     }
 
-    /// Pauses the guest, and writes its memory to `memory`.
-    pub fn save(&self, memory: &File) -> Result<Box<MachineState>> {
-        let Notice::Saved(state) = self.ask(&Instruction::Save, &[memory.as_fd()])? else {
+    /// Pauses the guest until [`Self::run`].
+    pub fn pause(&self, all_changes: bool) -> Result<Paused> {
+        let Notice::Paused(paused) = self.ask(&Instruction::Pause { all_changes }, &[])? else {
             return Err(out_of_turn());
         };
-        Ok(state)
+        Ok(paused)
     }
 
     /// Why the VMM gave up, if it has said so. This does not wait.

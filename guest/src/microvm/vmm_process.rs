@@ -9,13 +9,13 @@ use dsec_agent::api::VSOCK_PORT;
 use dsec_agent::context::Context;
 use dsec_agent::link;
 use dsec_protocol::{Error, ErrorCode, Result};
-use dsec_snapshot::{Mapping, Userfault, write_sparse};
+use dsec_snapshot::{Mapping, Userfault};
 use dsec_vmm::{Backends, Boot, Event, Machine, Stop};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
 use super::boot_files::COMMAND_LINE;
-use super::orders::{Commission, Instruction, Notice, Order};
+use super::orders::{Commission, Instruction, Notice, Order, Paused};
 use crate::{IntoCallError, jail};
 
 /// How much of the console goes into an error.
@@ -65,9 +65,12 @@ impl VmmProcess {
                 (Machine::boot(shape, backends, boot), None)
             }
             Order::Restore { state, layout, working_set } => {
-                let [pool] = link::exactly(more).or_fail()?;
+                let state = rmp_serde::from_slice(&state).map_err(|error| {
+                    Error::platform(format!("cannot read the saved machine: {error}"))
+                })?;
+                let pools = more.into_iter().map(File::from).collect();
                 let userfault = if working_set.is_some() { userfault } else { userfault.exact() };
-                let ram = Mapping::restore(&layout, pool.into(), &userfault).or_fail()?;
+                let ram = Mapping::restore(&layout, pools, &userfault).or_fail()?;
                 let paging = (ram.as_ptr().addr() as u64, userfault);
                 announce(daemon, &paging).or_fail()?;
                 let working_set = working_set.unwrap_or_default();
@@ -98,9 +101,13 @@ impl VmmProcess {
             match daemon.as_ref().map(|socket| (socket, link::receive(socket))) {
                 Some((socket, Ok((instruction, descriptors)))) => {
                     let notice = self.obey(&instruction, descriptors)?;
-                    link::send(socket, &notice, &[]).or_fail()?;
+                    // If the daemon has died, the next turn finds that out.
+                    let _ = link::send(socket, &notice, &[]);
                 }
-                Some(_) if self.adoptable => *daemon = None,
+                Some(_) if self.adoptable => {
+                    *daemon = None;
+                    self.machine.resume().map_err(Error::platform)?;
+                }
                 Some(_) => {
                     return Err(self.with_console(ErrorCode::Platform, "the guest did not come up"));
                 }
@@ -126,11 +133,14 @@ impl VmmProcess {
                 self.adoptable = self.paging.is_some();
                 Ok(Notice::Running(placements))
             }
-            Instruction::Save => {
-                let [memory] = link::exactly(descriptors).or_fail()?;
+            Instruction::Pause { all_changes } => {
                 machine.pause().map_err(Error::platform)?;
-                write_sparse(machine.ram().map_err(Error::platform)?, &memory.into()).or_fail()?;
-                Ok(Notice::Saved(Box::new(machine.save().map_err(Error::platform)?)))
+                let state = machine.save().map_err(Error::platform)?;
+                let state = rmp_serde::to_vec_named(&state).map_err(Error::platform)?.into();
+                let changes =
+                    if *all_changes { machine.all_changes() } else { machine.take_changes() };
+                let changes = changes.map_err(Error::platform)?;
+                Ok(Notice::Paused(Paused { state, base: machine.ram_address(), changes }))
             }
         }
     }

@@ -9,7 +9,7 @@ use std::path::Path;
 use serde_bytes::ByteBuf;
 use tokio::net::UnixStream;
 
-use crate::api::{Host, Image, Request, Response, Sandbox, Spec};
+use crate::api::{Host, Image, Request, Response, Sandbox, Snapshot, Spec};
 use crate::mux::{Call, Caller, Event, Stream};
 use crate::{Command, Error, Exit, Progress, Result, SandboxId};
 
@@ -112,6 +112,42 @@ impl Client {
             }
         };
         tokio::join!(feed, collect).1
+    }
+
+    /// Saves a sandbox. Once this returns, the snapshot survives a power cut.
+    pub async fn snapshot(&self, id: &SandboxId) -> Result<Snapshot> {
+        ask!(self, Request::Snapshot { id: id.clone() }, Response::Snapshot(snapshot) => snapshot)
+    }
+
+    /// All snapshots, oldest first.
+    pub async fn snapshots(&self) -> Result<Vec<Snapshot>> {
+        ask!(self, Request::ListSnapshots {}, Response::Snapshots(snapshots) => snapshots)
+    }
+
+    /// Forgets a snapshot. What was made from it goes on.
+    pub async fn remove_snapshot(&self, snapshot: &str) -> Result<()> {
+        ask!(self, Request::RemoveSnapshot { snapshot: snapshot.to_owned() }, Response::Done {} => ())
+    }
+
+    /// Makes `count` sandboxes that go on from where this one is, or none.
+    pub async fn fork(&self, id: &SandboxId, count: u16) -> Result<Vec<Sandbox>> {
+        ask!(self, Request::Fork { id: id.clone(), count }, Response::Sandboxes(forks) => forks)
+    }
+
+    /// Puts a sandbox back to a snapshot, under its own id.
+    pub async fn roll_back(&self, id: &SandboxId, snapshot: &str) -> Result<()> {
+        let request = Request::Rollback { id: id.clone(), snapshot: snapshot.to_owned() };
+        ask!(self, request, Response::Done {} => ())
+    }
+
+    /// Saves a sandbox and frees its memory. Any call that needs it to run resumes it.
+    pub async fn pause(&self, id: &SandboxId) -> Result<()> {
+        ask!(self, Request::Pause { id: id.clone() }, Response::Done {} => ())
+    }
+
+    /// Lets a paused sandbox run again.
+    pub async fn resume(&self, id: &SandboxId) -> Result<()> {
+        ask!(self, Request::Resume { id: id.clone() }, Response::Done {} => ())
     }
 
     /// Makes an image of `source`, an absolute path on the daemon's host.

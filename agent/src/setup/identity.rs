@@ -1,0 +1,68 @@
+//! What must differ between clones: the name, the time and the kernel's randomness.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::time::UNIX_EPOCH;
+
+use rustix::time::{ClockId, Timespec, clock_settime};
+
+use crate::api::Freshness;
+use crate::context::Context;
+use crate::sys;
+
+type Template = fn(&str) -> String;
+
+const NAMING_FILES: [(&str, Template); 2] = [
+    ("/etc/hostname", |name| format!("{name}\n")),
+    ("/etc/hosts", |name| {
+        format!(
+            "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\t{name}\n"
+        )
+    }),
+];
+
+/// Holds its files open from before the workload ran, which may since have put anything in their place.
+pub struct Identity {
+    random: File,
+    /// Each with the text that was last written to it.
+    files: Vec<(File, Template, String)>,
+}
+
+impl Identity {
+    /// Opens them in the sandbox's new root.
+    pub fn open() -> io::Result<Self> {
+        let open = |path| {
+            File::options().read(true).write(true).open(path).cannot(format_args!("open {path}"))
+        };
+        let naming = |(path, template)| Ok((open(path)?, template, String::new()));
+        Ok(Self {
+            random: open("/dev/urandom")?,
+            files: NAMING_FILES.into_iter().map(naming).collect::<io::Result<_>>()?,
+        })
+    }
+
+    /// A file that the workload has edited stays as it is.
+    pub fn rename(&mut self, name: &str) -> io::Result<()> {
+        rustix::system::sethostname(name.as_bytes()).cannot("set the host name")?;
+        for (file, template, written) in &mut self.files {
+            let mut found = vec![0; written.len() + 1];
+            let length = file.read_at(&mut found, 0)?;
+            if found[..length] == *written.as_bytes() {
+                *written = template(name);
+                file.write_all_at(written.as_bytes(), 0).cannot("record the host name")?;
+                if written.len() < length {
+                    file.set_len(written.len() as u64)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn refresh(&self, Freshness { now, entropy }: &Freshness) -> io::Result<()> {
+        let now = now.duration_since(UNIX_EPOCH).map_err(io::Error::other)?;
+        let now = Timespec::try_from(now).map_err(io::Error::other)?;
+        clock_settime(ClockId::Realtime, now).cannot("set the clock")?;
+        sys::reseed(&self.random, entropy).cannot("reseed the kernel's generator")
+    }
+}

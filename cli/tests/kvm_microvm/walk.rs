@@ -1,0 +1,65 @@
+//! A seeded random walk over the whole life cycle, checked against a model.
+
+use dsec_protocol::{Client, Command, SandboxId};
+
+use crate::conformance::Suite;
+use crate::support::block_on;
+
+cases![a_random_walk_agrees_with_a_model];
+
+const STEPS: usize = 40;
+const MAX_SANDBOXES: usize = 4;
+
+/// Runs `script`, and checks that a file in memory and a file on disk both hold `expected`.
+fn check(client: &Client, id: &SandboxId, script: &str, expected: &str) {
+    let script = format!("{script}; cat /dev/shm/f; dd if=/f iflag=direct bs=4k 2>&-");
+    let output = block_on(client.exec(id, Command::argv(["sh", "-ec", &script]), b"")).unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout), expected.repeat(2), "{id}: {output:?}");
+}
+
+fn a_random_walk_agrees_with_a_model(suite: &Suite) {
+    let (client, mut rng) = (suite.home.client(), fastrand::Rng::with_seed(2));
+    let first = block_on(client.create(suite.spec("busybox"))).unwrap().id;
+    check(&client, &first, "touch /f /dev/shm/f", "");
+    let mut sandboxes = vec![(first, String::new())];
+    let mut snapshots: Vec<(String, String)> = Vec::new();
+
+    for step in 0..STEPS {
+        let chosen = rng.usize(..sandboxes.len());
+        let (id, text) = sandboxes[chosen].clone();
+        let saved = rng.choice(0..snapshots.len());
+        match (rng.u8(..10), saved) {
+            (0 | 1, _) => snapshots.push((block_on(client.snapshot(&id)).unwrap().id, text)),
+            (2, _) if sandboxes.len() < MAX_SANDBOXES => {
+                sandboxes.push((block_on(client.fork(&id, 1)).unwrap().remove(0).id, text));
+            }
+            (3, _) => block_on(client.pause(&id)).unwrap(),
+            (4, Some(saved)) => {
+                block_on(client.roll_back(&id, &snapshots[saved].0)).unwrap();
+                sandboxes[chosen].1.clone_from(&snapshots[saved].1);
+            }
+            (5, Some(saved)) => {
+                block_on(client.remove_snapshot(&snapshots.remove(saved).0)).unwrap()
+            }
+            (6, _) if sandboxes.len() > 1 => {
+                block_on(client.remove(&sandboxes.remove(chosen).0)).unwrap()
+            }
+            _ => {
+                sandboxes[chosen].1 += &format!("{step}\n");
+                let write = format!("echo {step} >>/f; echo {step} >>/dev/shm/f");
+                check(&client, &id, &write, &sandboxes[chosen].1);
+            }
+        }
+    }
+
+    // Every snapshot that is left must still be what it was.
+    for (id, text) in &sandboxes {
+        check(&client, id, "true", text);
+    }
+    for (snapshot, text) in &snapshots {
+        block_on(client.roll_back(&sandboxes[0].0, snapshot)).unwrap();
+        check(&client, &sandboxes[0].0, "true", text);
+        block_on(client.remove_snapshot(snapshot)).unwrap();
+    }
+    sandboxes.iter().for_each(|(id, _)| block_on(client.remove(id)).unwrap());
+}

@@ -1,0 +1,89 @@
+//! Taking over from earlier daemons.
+
+use std::sync::{Arc, Mutex};
+
+use dsec_guest::{Factory, Handle, blocking};
+use dsec_protocol::{Error, Progress, Result};
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::record::{SandboxRecord, SnapshotRecord, Whereabouts};
+use super::sandbox::Life;
+use super::{Running, Sandboxes};
+use crate::Home;
+use crate::admission::Gate;
+use crate::images::Images;
+use crate::records::Records;
+
+impl Sandboxes {
+    /// Takes over the sandboxes and snapshots that earlier daemons left, and removes all else.
+    pub async fn adopt(
+        home: Home,
+        factory: Arc<Factory>,
+        images: Images,
+        gate: Arc<Gate>,
+    ) -> Result<Arc<Self>> {
+        blocking(move || {
+            let snapshot_records = Records::<SnapshotRecord>::open(home.path().join("snapshots"))?;
+            let snapshots =
+                snapshot_records.load()?.into_iter().map(|it| (it.snapshot.id.clone(), it));
+            let sandboxes = Arc::new(Self {
+                records: Records::open(home.path().join("sandboxes"))?,
+                snapshots: Mutex::new(snapshots.collect()),
+                snapshot_records,
+                home,
+                factory,
+                images,
+                gate,
+                all: Mutex::default(),
+                litter: Notify::new(),
+                closing: CancellationToken::new(),
+                work: TaskTracker::new(),
+            });
+            sandboxes.adopt_recorded()?;
+            Ok(sandboxes)
+        })
+        .await
+    }
+
+    fn adopt_recorded(self: &Arc<Self>) -> Result<()> {
+        let (ephemeral, kept): (Vec<_>, Vec<_>) =
+            self.records.load()?.into_iter().partition(|it| it.ephemeral);
+        ephemeral.iter().for_each(|record| self.records.delete(record.id.as_str()));
+        let guest = |record: &SandboxRecord| match &record.state {
+            Whereabouts::Running(handle) => Some(handle.id.clone()),
+            Whereabouts::Paused(_) | Whereabouts::Failed(_) => None,
+        };
+        self.factory.remove_all_but(&kept.iter().filter_map(guest).collect())?;
+        for record in kept {
+            let life = match &record.state {
+                Whereabouts::Running(handle) => self.adopt_guest(&record, handle),
+                Whereabouts::Paused(_) => Life::Paused,
+                Whereabouts::Failed(error) => Life::Over(error.clone()),
+            };
+            self.enlist(record, life, None);
+        }
+        Ok(())
+    }
+
+    fn adopt_guest(&self, record: &SandboxRecord, handle: &Handle) -> Life {
+        match self.factory.adopt(handle, &record.id) {
+            Ok(guest) => {
+                // Without its layers it runs on, and only its snapshots fail.
+                let layers = guest
+                    .can_checkpoint()
+                    .then(|| self.images.open_layers(&record.makeup.layers).ok());
+                Life::Running(Running::new(
+                    guest,
+                    &record.makeup,
+                    layers.flatten().unwrap_or_default(),
+                ))
+            }
+            Err(error) => {
+                let lost = Error::platform(format!("sandbox {} is lost: {error}", record.id));
+                Life::Over(lost.with_progress(Progress::SandboxLost))
+            }
+        }
+    }
+}
