@@ -31,7 +31,7 @@ pub enum Request {
     /// Lets the workload run, if it is stopped.
     Thaw {},
     /// Makes a clone of a frozen guest its own machine, and then lets its workload run.
-    Awaken { hostname: String, freshness: Freshness },
+    Awaken { hostname: String, workdir: Option<String>, freshness: Freshness },
     /// Runs a command, in which the host has filled in the sandbox's defaults.
     Exec(Command),
     /// Writes a tree.

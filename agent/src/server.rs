@@ -78,19 +78,14 @@ impl Agent {
                 let blank = self.blank.take();
                 let blank =
                     blank.ok_or_else(|| Error::platform("the guest has already started"))?;
-                let identity = blank.start(&start).map_err(|error| match error.kind() {
-                    // The working directory is the user's choice, and a file may be in its way.
-                    io::ErrorKind::AlreadyExists | io::ErrorKind::NotADirectory => {
-                        Error::invalid(error)
-                    }
-                    _ => Error::platform(error),
-                })?;
-                self.identity.replace(Some(identity));
+                self.identity.replace(Some(blank.start(&start).map_err(Error::platform)?));
+                make_workdir(start.workdir)?;
             }
             _ if !started => return Err(Error::platform("the guest has not started")),
             Request::Freeze {} => spawner.set_frozen(true).map_err(Error::platform)?,
             Request::Thaw {} => spawner.set_frozen(false).map_err(Error::platform)?,
-            Request::Awaken { hostname, freshness } => {
+            Request::Awaken { hostname, workdir, freshness } => {
+                make_workdir(workdir)?;
                 let renew = |identity: &mut Identity| {
                     identity.refresh(&freshness)?;
                     // The files in /etc are the workload's, and their state must not stop a clone.
@@ -116,4 +111,12 @@ impl Agent {
         }
         Ok(Response::Done {})
     }
+}
+
+fn make_workdir(path: Option<String>) -> Result<()> {
+    let Some(path) = path else { return Ok(()) };
+    // It is the user's choice, and a file may be in its way.
+    std::fs::create_dir_all(&path).map_err(|error| {
+        Error::invalid(format!("cannot make the working directory {path:?}: {error}"))
+    })
 }

@@ -1,7 +1,7 @@
 //! A directory of versioned JSON files, one for each thing that the next daemon must know of.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
 
@@ -11,14 +11,6 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
 const VERSION: u32 = 1;
-
-/// What a record is worth after a crash of the host.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Survives {
-    /// Nothing, like the running sandbox that it describes. It is not synced.
-    DaemonCrash,
-    PowerCut,
-}
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<R> {
@@ -34,22 +26,24 @@ impl<R: Serialize + DeserializeOwned> Records<R> {
         Ok(Self(directory, PhantomData))
     }
 
-    /// Adds or replaces the record `id`, all at once.
-    pub fn save(&self, id: &str, record: &R, survives: Survives) -> Result<()> {
+    /// Adds or replaces the record `id`, all at once. It then survives the daemon, but not its host.
+    pub fn save(&self, id: &str, record: &R) -> Result<()> {
         let (path, partial) = (self.path(id), self.path(id).with_extension("partial"));
-        let sync =
-            |file: File| if survives == Survives::PowerCut { file.sync_all() } else { Ok(()) };
-        let save = || {
-            let mut file = File::create(&partial)?;
-            file.write_all(&serde_json::to_vec(&Versioned { version: VERSION, record })?)?;
-            sync(file)?;
-            fs::rename(&partial, &path)?;
-            sync(File::open(&self.0)?)
-        };
-        save()
+        let json =
+            serde_json::to_vec(&Versioned { version: VERSION, record }).map_err(Error::platform)?;
+        let saved = fs::write(&partial, json).and_then(|()| fs::rename(&partial, &path));
+        saved
             .inspect_err(|_| drop(fs::remove_file(&partial)))
             .map_err(failed("write", &path))
             .or_fail()
+    }
+
+    /// Makes the record `id` survive a power cut.
+    pub fn flush(&self, id: &str) -> Result<()> {
+        let sync = |path: &Path| {
+            File::open(path).and_then(|it| it.sync_all()).map_err(failed("flush", path))
+        };
+        [&self.path(id), &self.0].into_iter().try_for_each(|path| sync(path)).or_fail()
     }
 
     pub fn delete(&self, id: &str) {
@@ -64,17 +58,13 @@ impl<R: Serialize + DeserializeOwned> Records<R> {
         for entry in fs::read_dir(&self.0).map_err(failed("list", &self.0)).or_fail()? {
             let path = entry.or_fail()?.path();
             let json = fs::read(&path).map_err(failed("read", &path)).or_fail()?;
-            let finished = path.extension().is_some_and(|it| it == "json");
-            let Some(header) =
-                serde_json::from_slice::<Versioned<IgnoredAny>>(&json).ok().filter(|_| finished)
-            else {
+            // A record that was never flushed comes back from a power cut empty, or as zeros.
+            if path.extension().is_some_and(|it| it == "partial")
+                || json.iter().all(|byte| *byte == 0)
+            {
                 tracing::warn!(?path, "deleting an unfinished record");
                 fs::remove_file(&path).map_err(failed("delete", &path)).or_fail()?;
                 continue;
-            };
-            if header.version > VERSION {
-                let message = format!("{} is from a newer dsec; upgrade this one", path.display());
-                return Err(Error::new(ErrorCode::Unsupported, message));
             }
             let damaged = |error| {
                 Error::platform(format!(
@@ -82,6 +72,12 @@ impl<R: Serialize + DeserializeOwned> Records<R> {
                     path.display()
                 ))
             };
+            if serde_json::from_slice::<Versioned<IgnoredAny>>(&json).map_err(damaged)?.version
+                > VERSION
+            {
+                let message = format!("{} is from a newer dsec; upgrade this one", path.display());
+                return Err(Error::new(ErrorCode::Unsupported, message));
+            }
             records.push(serde_json::from_slice::<Versioned<R>>(&json).map_err(damaged)?.record);
         }
         Ok(records)
@@ -106,7 +102,7 @@ mod tests {
     fn what_a_crash_left_unfinished_is_cleared() {
         let home = tempfile::tempdir().unwrap();
         let records = Records::open(home.path().to_owned()).unwrap();
-        records.save("a", &7, Survives::PowerCut).unwrap();
+        records.save("a", &7).unwrap();
         fs::copy(records.path("a"), home.path().join("b.partial")).unwrap();
         fs::write(records.path("c"), "").unwrap();
         assert_eq!(records.load().unwrap(), [7]);
@@ -117,9 +113,12 @@ mod tests {
     fn a_newer_or_a_damaged_record_is_refused_and_kept() {
         let home = tempfile::tempdir().unwrap();
         let records = Records::<u8>::open(home.path().to_owned()).unwrap();
-        for (version, reason) in [(2, "newer dsec"), (1, "is damaged")] {
-            fs::write(records.path("a"), format!(r#"{{"version":{version},"record":[]}}"#))
-                .unwrap();
+        for (json, reason) in [
+            (r#"{"version":2,"record":[]}"#, "newer dsec"),
+            (r#"{"version":1,"record":[]}"#, "is damaged"),
+            (r#"{"version":1,"rec"#, "is damaged"),
+        ] {
+            fs::write(records.path("a"), json).unwrap();
             assert!(records.load().unwrap_err().message.contains(reason));
             assert!(records.path("a").exists());
         }

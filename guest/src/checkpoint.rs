@@ -15,6 +15,11 @@ use crate::{IntoCallError, lock, sys};
 
 const PREFIX: &str = "checkpoint-";
 
+/// The id of the checkpoint that has this name in the store, if it is a checkpoint's.
+pub(crate) fn id_in(name: &str) -> Option<&str> {
+    name.strip_prefix(PREFIX)
+}
+
 /// A guest's state at one moment. Cloning is cheap.
 #[derive(Clone)]
 pub struct Checkpoint(pub(crate) Arc<Origin>);
@@ -23,6 +28,11 @@ impl Checkpoint {
     /// What [`Checkpoints::open`] finds it by.
     pub fn id(&self) -> &str {
         &self.0.name[PREFIX.len()..]
+    }
+
+    /// Whether it is in the store, or on its way there.
+    pub fn is_stored(&self) -> bool {
+        self.0.ancestor().is_none()
     }
 
     /// What it adds to the checkpoint before it, before compression.
@@ -50,6 +60,11 @@ impl Checkpoints {
         Ok(self.hold(Origin::new(&name, snapshot, Some(parent))))
     }
 
+    /// The same state under another id, so that each can be removed without the other.
+    pub fn duplicate(&self, checkpoint: &Checkpoint) -> Result<Checkpoint> {
+        self.add(checkpoint.0.snapshot.clone(), checkpoint.0.clone())
+    }
+
     /// Writes `checkpoint` to the store. Once this returns, it survives a power cut.
     pub fn persist(&self, checkpoint: &Checkpoint) -> Result<()> {
         checkpoint.0.persist(&self.store)
@@ -66,11 +81,6 @@ impl Checkpoints {
         Ok(self.hold(Origin::new(&name, snapshot, None)))
     }
 
-    /// The checkpoint that has this name in the store, if the name is a checkpoint's.
-    pub(crate) fn open_named(&self, name: &str) -> Option<Result<Checkpoint>> {
-        name.strip_prefix(PREFIX).map(|id| self.open(id))
-    }
-
     /// Removes from the store those that nothing holds and that are not `listed`.
     ///
     /// Whoever lists a checkpoint holds it until it is listed, so the list is asked for last.
@@ -82,8 +92,8 @@ impl Checkpoints {
         unused.retain(|name| !held.contains_key(name));
         drop(held);
         let listed = listed();
-        unused.retain(|name| name.strip_prefix(PREFIX).is_some_and(|id| !listed.contains(id)));
-        unused.iter().try_for_each(|name| Snapshot::remove(&self.store, name).or_fail())
+        unused.retain(|name| id_in(name).is_some_and(|id| !listed.contains(id)));
+        Snapshot::remove_all(&self.store, &unused).or_fail()
     }
 
     fn hold(&self, origin: Origin) -> Checkpoint {

@@ -180,7 +180,7 @@ impl Factory {
         let hostname = sandbox.to_string();
         let request = match machine {
             Some(MachineStart { freshness, .. }) if !afresh => {
-                Request::Awaken { hostname, freshness }
+                Request::Awaken { hostname, workdir, freshness }
             }
             machine => Request::Start(Start { hostname, workdir, machine }),
         };

@@ -14,7 +14,7 @@ use tokio::sync::{OnceCell, oneshot};
 
 use crate::backend::{Body, HealthCheck, no_checkpoints};
 use crate::cell::Cell;
-use crate::checkpoint::{Checkpoint, Checkpoints};
+use crate::checkpoint::{self, Checkpoint, Checkpoints};
 use crate::jail::Process;
 use crate::{IntoCallError, blocking, lock};
 
@@ -34,6 +34,13 @@ pub struct Handle {
     /// The host's id for its init or its VMM.
     pub pid: i32,
     pub(crate) origin: Option<String>,
+}
+
+impl Handle {
+    /// The id of the checkpoint that the guest pages in from, if it came from one.
+    pub fn checkpoint(&self) -> Option<&str> {
+        checkpoint::id_in(self.origin.as_deref()?)
+    }
 }
 
 /// What a guest's workload does once its checkpoint is taken.
@@ -124,7 +131,11 @@ impl Guest {
             return Err(no_checkpoints());
         }
         // So that in a clone no user code runs before the clock is set and the kernel reseeded.
-        self.tell(&Request::Freeze {}).await?;
+        if let Err(error) = self.tell(&Request::Freeze {}).await {
+            // An agent that is only slow would still obey.
+            self.thaw().await;
+            return Err(error);
+        }
         let (parts, (captured, may_go_on)) = (self.parts.clone(), oneshot::channel());
         let take = blocking(move || {
             let mut parts = lock(&parts);

@@ -7,7 +7,6 @@ mod identity;
 pub mod machine;
 mod stage;
 
-use std::fs;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -15,7 +14,6 @@ use std::os::unix::net::UnixStream;
 pub use identity::Identity;
 
 use crate::api::Start;
-use crate::context::Context;
 use crate::process::Facilities;
 
 /// A guest that waits for its image.
@@ -52,9 +50,6 @@ impl Blank {
         let mut identity = Identity::open()?;
         start.machine.iter().try_for_each(|machine| identity.refresh(&machine.freshness))?;
         identity.rename(&start.hostname)?;
-        if let Some(path) = &start.workdir {
-            fs::create_dir_all(path).cannot(format_args!("make the working directory {path:?}"))?;
-        }
         Ok(identity)
     }
 }

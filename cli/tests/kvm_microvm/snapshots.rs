@@ -24,6 +24,7 @@ cases![
     a_failed_snapshot_leaves_the_sandbox_running_and_loses_nothing,
     a_damaged_snapshot_is_refused_and_the_sandbox_stays_as_it_was,
     a_rollback_revives_a_lost_sandbox,
+    snapshots_of_a_paused_sandbox_are_separate_and_take_new_defaults,
 ];
 
 fn snapshot(suite: &Suite, sandbox: &Sandbox<'_>) -> String {
@@ -193,4 +194,20 @@ fn a_rollback_revives_a_lost_sandbox(suite: &Suite) {
 
     suite.home.dsec(&format!("rollback {} {snapshot}", sandbox.id)).succeeds();
     assert_eq!(sandbox.sh("cat /f; hostname"), format!("kept\n{}\n", sandbox.id));
+}
+
+fn snapshots_of_a_paused_sandbox_are_separate_and_take_new_defaults(suite: &Suite) {
+    let (home, sandbox) = (&suite.home, suite.create("--image busybox"));
+    home.dsec(&format!("pause {}", sandbox.id)).succeeds();
+    let [first, second] = [(); 2].map(|()| snapshot(suite, &sandbox));
+    assert_eq!(sandbox.inspect().state, State::Paused);
+    drop(sandbox);
+    home.dsec(&format!("snapshot rm {first}")).succeeds();
+    home.dsec("shutdown").succeeds();
+
+    let clone =
+        suite.own(&mut home.dsec(&format!("create --from {second} -u app -w /new"))).remove(0);
+    assert_eq!(clone.sh("whoami; pwd"), "app\n/new\n");
+    home.dsec(&format!("rollback {} {second}", clone.id)).succeeds();
+    assert_eq!(clone.exec("-w /", "whoami").succeeds(), "app\n");
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use dsec_guest::{Factory, Handle, blocking};
 use dsec_protocol::{Error, Progress, Result};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -38,6 +38,9 @@ impl Sandboxes {
                 gate,
                 all: Mutex::default(),
                 litter: Notify::new(),
+                saving: Arc::new(Semaphore::new(
+                    std::thread::available_parallelism().map_or(1, usize::from).max(2),
+                )),
                 closing: CancellationToken::new(),
                 work: TaskTracker::new(),
             });
@@ -73,7 +76,7 @@ impl Sandboxes {
                 // Without its layers it runs on, and only its snapshots fail.
                 let layers = guest
                     .can_checkpoint()
-                    .then(|| self.images.open_layers(&record.makeup.layers).ok());
+                    .then(|| self.images.layers.open(&record.makeup.layers).ok());
                 Life::Running(Running::new(
                     guest,
                     &record.makeup,

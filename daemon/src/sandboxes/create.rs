@@ -12,7 +12,6 @@ use super::defaults::Defaults;
 use super::record::{Makeup, SandboxRecord, Whereabouts, now_ms};
 use super::sandbox::Life;
 use super::{Running, Sandboxes, stopping};
-use crate::records::Survives;
 
 /// Disks are sparse, so this is not room for them to fill. It keeps a sandbox from starting where
 /// its first writes would fail.
@@ -27,6 +26,14 @@ pub(super) struct Seed {
     pub layers: Vec<OpenLayer>,
     /// Without one, it starts afresh on its image.
     pub checkpoint: Option<Checkpoint>,
+    /// A directory to make if it is missing.
+    pub workdir: Option<String>,
+}
+
+impl Seed {
+    pub fn from_checkpoint(checkpoint: Checkpoint, makeup: Makeup, layers: Vec<OpenLayer>) -> Self {
+        Self { makeup, layers, checkpoint: Some(checkpoint), workdir: None }
+    }
 }
 
 impl Sandboxes {
@@ -53,6 +60,7 @@ impl Sandboxes {
             )));
         }
         defaults.update(&spec)?;
+        seed.workdir = if spec.from.is_some() { spec.workdir } else { defaults.workdir.clone() };
         self.sprout(seed, spec.job, abandoned, spec.ephemeral.then_some(disconnected)).await
     }
 
@@ -66,7 +74,7 @@ impl Sandboxes {
         let defaults = Defaults::of(&image.config);
         let makeup =
             Makeup { kind, image: name, image_digest, layers: image.layers, limits, defaults };
-        Ok(Seed { makeup, layers, checkpoint: None })
+        Ok(Seed { makeup, layers, checkpoint: None, workdir: None })
     }
 
     /// Makes and lists a new sandbox.
@@ -89,7 +97,7 @@ impl Sandboxes {
         };
         let recorded = match abandoned.is_cancelled() {
             true => Err(gone()),
-            false => self.records.save(record.id.as_str(), &record, Survives::DaemonCrash),
+            false => self.records.save(record.id.as_str(), &record),
         };
         if let Err(error) = recorded {
             running.guest.destroy(error.clone()).await;
@@ -101,7 +109,7 @@ impl Sandboxes {
     /// Waits for admission and starts a guest, for the `sandbox` that exists or else for a new one.
     pub(super) async fn start(
         &self,
-        Seed { makeup, layers, checkpoint }: Seed,
+        Seed { makeup, layers, checkpoint, workdir }: Seed,
         job: Option<&str>,
         sandbox: Option<SandboxId>,
         abandoned: &CancellationToken,
@@ -114,7 +122,6 @@ impl Sandboxes {
             pass = self.gate.admit(job.unwrap_or_default(), self.demand(kind, limits)?) => pass?,
         };
         self.check_free_space()?;
-        let workdir = makeup.defaults.workdir.clone();
         let blueprint =
             Blueprint { kind, layers: layers.clone(), limits, workdir, checkpoint, sandbox };
         Ok(Running::new(self.factory.create(blueprint).await?, &makeup, layers))

@@ -25,15 +25,16 @@ use std::sync::{Arc, Mutex};
 use dsec_guest::{Factory, Guest};
 use dsec_protocol::{Error, ErrorCode, Progress, Result, SandboxId, api};
 pub use sandbox::Running;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use self::record::{SandboxRecord, SnapshotRecord, Whereabouts};
 use self::sandbox::{Life, Sandbox};
 use crate::admission::Gate;
 use crate::images::Images;
-use crate::records::{Records, Survives};
+use crate::records::Records;
 use crate::{Home, lock};
 
 pub struct Sandboxes {
@@ -47,6 +48,8 @@ pub struct Sandboxes {
     snapshots: Mutex<BTreeMap<String, SnapshotRecord>>,
     /// Says that the store may hold something that nothing needs any more.
     pub litter: Notify,
+    /// A checkpoint holds its pages in memory until it is stored, so few are taken at once.
+    saving: Arc<Semaphore>,
     closing: CancellationToken,
     /// Creates, saves and teardowns, which a shutdown must let finish.
     work: TaskTracker,
@@ -103,6 +106,13 @@ impl Sandboxes {
         }
     }
 
+    /// Waits for a turn to take and store a checkpoint, which a shutdown will then let finish.
+    async fn turn_to_save(&self) -> Result<(TaskTrackerToken, OwnedSemaphorePermit)> {
+        let busy = self.work.token();
+        let turn = self.closing.run_until_cancelled(self.saving.clone().acquire_owned()).await;
+        Ok((busy, turn.ok_or_else(stopping)?.map_err(Error::platform)?))
+    }
+
     fn all(&self) -> Vec<Arc<Sandbox>> {
         lock(&self.all).values().map(|entry| entry.sandbox.clone()).collect()
     }
@@ -149,9 +159,7 @@ impl Sandboxes {
         let life = std::mem::replace(&mut status.life, Life::Over(error.clone()));
         self.retire(life, &status.record.state, error.clone());
         status.record.state = Whereabouts::Failed(error);
-        if let Err(error) =
-            self.records.save(sandbox.id.as_str(), &status.record, Survives::DaemonCrash)
-        {
+        if let Err(error) = self.records.save(sandbox.id.as_str(), &status.record) {
             tracing::warn!(%error, "cannot record why");
         }
     }

@@ -10,12 +10,11 @@ use super::Sandboxes;
 use super::create::Seed;
 use super::record::{SandboxRecord, Whereabouts};
 use super::sandbox::{Life, Running, Sandbox};
-use crate::records::Survives;
 
 impl Sandboxes {
     /// Saves the sandbox durably and ends its guest. If that fails, it runs on.
     pub async fn pause(self: &Arc<Self>, id: &SandboxId) -> Result<()> {
-        let (_busy, sandbox) = (self.work.token(), self.get(id)?);
+        let (sandbox, _turn) = (self.get(id)?, self.turn_to_save().await?);
         let _changing = sandbox.changing.lock().await;
         let running = match sandbox.status().life.clone() {
             Life::Running(running) => running,
@@ -31,11 +30,13 @@ impl Sandboxes {
                 record.state = Whereabouts::Paused(checkpoint.id().to_owned());
             })
         });
-        let saved = saved.await;
-        if saved.is_err() {
+        if let Err(error) = saved.await {
             running.guest.thaw().await;
+            return Err(error);
         }
-        saved
+        let (sandboxes, id) = (self.clone(), id.clone());
+        let flushed = blocking(move || sandboxes.records.flush(id.as_str())).await;
+        flushed.map_err(|error| error.with_progress(Progress::Unknown))
     }
 
     /// The sandbox's guest. A paused sandbox is resumed.
@@ -52,15 +53,22 @@ impl Sandboxes {
         };
         let _busy = self.work.token();
         let (seed, _) =
-            self.seed_from_store(sandbox.paused_in().unwrap_or_default(), makeup).await?;
+            self.seed_from_store(sandbox.recorded_checkpoint().unwrap_or_default(), makeup).await?;
         self.regrow(&sandbox, seed, "resumed").await
     }
 
     /// Puts the sandbox, whatever state it is in, back to `snapshot`. If that fails, it stays as it was.
     pub async fn roll_back(self: &Arc<Self>, id: &SandboxId, snapshot: &str) -> Result<()> {
         let (_busy, sandbox) = (self.work.token(), self.get(id)?);
-        let seed = self.seed_from_snapshot(snapshot).await?;
+        let mut seed = self.seed_from_snapshot(snapshot).await?;
         let _changing = sandbox.changing.lock().await;
+        let own = sandbox.status().record.makeup.clone();
+        if (own.kind, &own.image_digest) != (seed.makeup.kind, &seed.makeup.image_digest) {
+            return Err(Error::invalid(format!(
+                "snapshot {snapshot} is of another kind or image than sandbox {id}; use `dsec create --from`"
+            )));
+        }
+        seed.makeup.defaults = own.defaults;
         self.regrow(&sandbox, seed, "rolled back").await.map(drop)
     }
 
@@ -98,9 +106,7 @@ impl Sandboxes {
         self.get(&sandbox.id)?;
         let mut record = status.record.clone();
         change(&mut record);
-        let survives =
-            if matches!(life, Life::Paused) { Survives::PowerCut } else { Survives::DaemonCrash };
-        self.records.save(sandbox.id.as_str(), &record, survives)?;
+        self.records.save(sandbox.id.as_str(), &record)?;
 
         self.watch(sandbox, &life);
         let cut_off =

@@ -87,11 +87,12 @@ impl Sandbox {
         Ok(api::Sandbox { memory_used, ..self.describe() })
     }
 
-    /// The id of the checkpoint in which it is paused.
-    pub(super) fn paused_in(&self) -> Option<String> {
+    /// The checkpoint in which it is paused, or from which its guest pages in.
+    pub(super) fn recorded_checkpoint(&self) -> Option<String> {
         match &self.status().record.state {
             Whereabouts::Paused(checkpoint) => Some(checkpoint.clone()),
-            Whereabouts::Running(_) | Whereabouts::Failed(_) => None,
+            Whereabouts::Running(guest) => guest.checkpoint().map(str::to_owned),
+            Whereabouts::Failed(_) => None,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Snapshots and forks.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use dsec_guest::{Afterwards, Checkpoint, blocking};
@@ -12,7 +13,6 @@ use super::create::Seed;
 use super::record::{Makeup, SnapshotRecord, now_ms};
 use super::sandbox::{Life, Running, Sandbox};
 use crate::lock;
-use crate::records::Survives;
 
 /// As many as the largest job that DSec is built for.
 const MAX_FORKS: u16 = 32_000;
@@ -20,8 +20,14 @@ const MAX_FORKS: u16 = 32_000;
 impl Sandboxes {
     /// Saves a running or a paused sandbox. Once this returns, the snapshot survives a power cut.
     pub async fn snapshot(self: &Arc<Self>, id: &SandboxId) -> Result<api::Snapshot> {
-        let (_busy, sandbox) = (self.work.token(), self.get(id)?);
+        let (sandbox, _turn) = (self.get(id)?, self.turn_to_save().await?);
         let (Seed { makeup, .. }, checkpoint) = self.seed_from_sandbox(&sandbox).await?;
+        // A paused sandbox gives the same checkpoint each time.
+        let checkpoint = if checkpoint.is_stored() {
+            self.factory.checkpoints().duplicate(&checkpoint)?
+        } else {
+            checkpoint
+        };
         let snapshot = api::Snapshot {
             id: checkpoint.id().to_owned(),
             sandbox: id.clone(),
@@ -35,9 +41,9 @@ impl Sandboxes {
         blocking(move || {
             sandboxes.factory.checkpoints().persist(&checkpoint)?;
             let record = SnapshotRecord { snapshot: snapshot.clone(), makeup };
-            // Two snapshots of one paused sandbox are the same snapshot, and must not race.
-            let _one_at_a_time = sandbox.changing.blocking_lock();
-            sandboxes.snapshot_records.save(&snapshot.id, &record, Survives::PowerCut)?;
+            let records = &sandboxes.snapshot_records;
+            records.save(&snapshot.id, &record)?;
+            records.flush(&snapshot.id).inspect_err(|_| records.delete(&snapshot.id))?;
             lock(&sandboxes.snapshots).insert(snapshot.id.clone(), record);
             Ok(snapshot)
         })
@@ -57,7 +63,17 @@ impl Sandboxes {
             )));
         }
         let (_busy, sandbox) = (self.work.token(), self.get(id)?);
+        let turn = self.turn_to_save().await?;
         let (seed, checkpoint) = self.seed_from_sandbox(&sandbox).await?;
+        // The forks run from memory meanwhile. The store is what lets a later daemon adopt them.
+        let checkpoints = self.factory.checkpoints().clone();
+        tokio::task::spawn_blocking(move || {
+            if let Err(error) = checkpoints.persist(&checkpoint) {
+                tracing::warn!(%error, "forks will not outlive this daemon");
+            }
+            drop(turn);
+        });
+
         let (job, give_up) = (sandbox.status().record.job.clone(), abandoned.child_token());
         let mut forks = JoinSet::new();
         for _ in 0..count {
@@ -76,14 +92,6 @@ impl Sandboxes {
             children.iter().for_each(|child| drop(self.remove(&child.id)));
             return Err(failure.unwrap_or_else(|| Error::platform("the client has gone")));
         }
-
-        // They run from memory meanwhile. The store is what lets a later daemon adopt them.
-        let factory = self.factory.clone();
-        self.work.spawn_blocking(move || {
-            if let Err(error) = factory.checkpoints().persist(&checkpoint) {
-                tracing::warn!(%error, "forks will not outlive this daemon");
-            }
-        });
         Ok(children)
     }
 
@@ -109,13 +117,12 @@ impl Sandboxes {
         let sandboxes = self.clone();
         let swept = blocking(move || {
             sandboxes.factory.checkpoints().sweep(|| {
-                // Paused ones first: a checkpoint passes from a paused sandbox to a snapshot.
-                let mut listed: std::collections::BTreeSet<_> =
-                    sandboxes.all().iter().filter_map(|it| it.paused_in()).collect();
+                let mut listed: BTreeSet<_> =
+                    sandboxes.all().iter().filter_map(|it| it.recorded_checkpoint()).collect();
                 listed.extend(lock(&sandboxes.snapshots).keys().cloned());
                 listed
             })?;
-            sandboxes.images.release_unused_layers()
+            sandboxes.images.layers.release_unused()
         });
         if let Err(error) = swept.await {
             tracing::warn!(%error, "cannot free unused snapshots");
@@ -135,8 +142,8 @@ impl Sandboxes {
         let (factory, images) = (self.factory.clone(), self.images.clone());
         blocking(move || {
             let checkpoint = factory.checkpoints().open(&checkpoint)?;
-            let layers = images.open_layers(&makeup.layers)?;
-            Ok((Seed { makeup, layers, checkpoint: Some(checkpoint.clone()) }, checkpoint))
+            let layers = images.layers.open(&makeup.layers)?;
+            Ok((Seed::from_checkpoint(checkpoint.clone(), makeup, layers), checkpoint))
         })
         .await
     }
@@ -152,16 +159,13 @@ impl Sandboxes {
             Life::Running(running) => {
                 let checkpoint = self.checkpoint(&running, Afterwards::GoOn).await?;
                 Ok((
-                    Seed {
-                        makeup,
-                        layers: running.layers.to_vec(),
-                        checkpoint: Some(checkpoint.clone()),
-                    },
+                    Seed::from_checkpoint(checkpoint.clone(), makeup, running.layers.to_vec()),
                     checkpoint,
                 ))
             }
             Life::Paused => {
-                self.seed_from_store(sandbox.paused_in().unwrap_or_default(), makeup).await
+                let paused_in = sandbox.recorded_checkpoint().unwrap_or_default();
+                self.seed_from_store(paused_in, makeup).await
             }
             Life::Over(error) => Err(error),
         }

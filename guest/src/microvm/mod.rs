@@ -31,7 +31,7 @@ use self::clone::MicroVm;
 use self::template::Templates;
 use crate::backend::{Backend, Body};
 use crate::cell::{Cell, Cells};
-use crate::checkpoint::{Checkpoint, Checkpoints};
+use crate::checkpoint::{self, Checkpoint, Checkpoints};
 use crate::{IntoCallError, Settings, doctor};
 
 /// Where the templates' memory is, in the state directory.
@@ -121,8 +121,8 @@ impl Backend for MicroVms {
 
     fn adopt(&self, cell: &Cell, origin: Option<&str>) -> Result<Box<dyn Body>> {
         let name = origin.unwrap_or_default();
-        let origin = match self.checkpoints.open_named(name) {
-            Some(checkpoint) => checkpoint?.0,
+        let origin = match checkpoint::id_in(name) {
+            Some(id) => self.checkpoints.open(id)?.0,
             None => self.templates.reopen(name)?,
         };
         Ok(Box::new(MicroVm::adopt(cell, origin, &self.pager)?))

@@ -15,7 +15,8 @@ pub struct Origin {
     pub snapshot: Snapshot,
     /// Unset until a template's rehearsal has found it.
     pub working_set: OnceLock<WorkingSet>,
-    /// Until this is in the store itself, its parent keeps the pages that they share.
+    /// Until this is in the store itself, an ancestor keeps the pages that they share.
+    /// Locked while it is being persisted.
     parent: Mutex<Option<Arc<Self>>>,
     damaged: AtomicBool,
 }
@@ -26,16 +27,23 @@ impl Origin {
             name: name.to_owned(),
             working_set: snapshot.working_set().cloned().map_or_else(OnceLock::new, OnceLock::from),
             snapshot,
-            parent: Mutex::new(parent),
+            // A child has its own hold on pages that are only in memory, so failures build no chain.
+            parent: Mutex::new(parent.map(|parent| parent.ancestor().unwrap_or(parent))),
             damaged: AtomicBool::new(false),
         }
     }
 
     /// Once this returns, it survives a power cut.
     pub fn persist(&self, store: &Store) -> Result<()> {
+        let mut parent = lock(&self.parent);
         self.snapshot.persist(store, &self.name).or_fail()?;
-        *lock(&self.parent) = None;
+        *parent = None;
         Ok(())
+    }
+
+    /// Its nearest ancestor in the store, unless it is there itself or on its way.
+    pub fn ancestor(&self) -> Option<Arc<Self>> {
+        self.parent.try_lock().ok().and_then(|parent| parent.clone())
     }
 
     /// Remembers if `error` shows that it is damaged.

@@ -65,7 +65,7 @@ impl Store {
 
     /// Removes an image, and frees what nothing else needs. Open layer files stay readable.
     pub fn remove_image(&self, name: &ImageName) -> Result<()> {
-        if self.remove_root::<Image>(name.key())? {
+        if self.remove_roots::<Image>(&[name.key()])? {
             return Ok(());
         }
         Err(Error::NotFound(format!(
@@ -85,7 +85,12 @@ impl Store {
 
     /// Removes a pin if it is there, and frees what nothing else needs.
     pub fn unpin(&self, name: &str) -> Result<()> {
-        self.remove_root::<Pin>(name).map(drop)
+        self.unpin_all(&[name])
+    }
+
+    /// As [`Store::unpin`] for each name, but with one collection for all.
+    pub fn unpin_all(&self, names: &[impl AsRef<str>]) -> Result<()> {
+        self.remove_roots::<Pin>(names).map(drop)
     }
 
     pub(super) fn root_path<R: Root>(&self, key: &str) -> PathBuf {
@@ -105,9 +110,12 @@ impl Store {
         Ok(roots)
     }
 
-    fn remove_root<R: Root>(&self, key: &str) -> Result<bool> {
-        let path = self.root_path::<R>(key);
-        let was_there = fs::remove_file(&path).optional("remove", &path)?.is_some();
+    /// Returns whether any of them was there.
+    fn remove_roots<R: Root>(&self, keys: &[impl AsRef<str>]) -> Result<bool> {
+        let mut was_there = false;
+        for path in keys.iter().map(|key| self.root_path::<R>(key.as_ref())) {
+            was_there |= fs::remove_file(&path).optional("remove", &path)?.is_some();
+        }
         if was_there {
             // A power cut must not bring the root back without its content.
             sync(&self.dir(R::AREA))?;

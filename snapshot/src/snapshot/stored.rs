@@ -77,7 +77,12 @@ impl Snapshot {
     /// Removes a name if it is there, and collects the store's garbage. Persisted descendants lose
     /// nothing. Clones page in from the store, so they need another name for their snapshot.
     pub fn remove(store: &Store, name: &str) -> Result<()> {
-        Ok(store.unpin(&pin(name))?)
+        Self::remove_all(store, &[name])
+    }
+
+    /// As [`Snapshot::remove`] for each name, but with one collection for all.
+    pub fn remove_all(store: &Store, names: &[impl AsRef<str>]) -> Result<()> {
+        Ok(store.unpin_all(&names.iter().map(|name| pin(name.as_ref())).collect::<Vec<_>>())?)
     }
 
     /// Pins all that the snapshot needs, and returns those blobs.
