@@ -68,6 +68,8 @@ pub struct Start {
     pub workdir: Option<String>,
     /// For a microVM. A container's root arrives as a descriptor instead.
     pub machine: Option<MachineStart>,
+    /// Whether its files are those that another sandbox's workload has left.
+    pub restored: bool,
 }
 
 /// What a clone has to learn before user code runs.

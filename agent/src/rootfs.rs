@@ -46,30 +46,38 @@ pub fn attach(source: impl AsFd, target: &str) -> io::Result<()> {
         .cannot(format_args!("attach a mount at {target}"))
 }
 
-/// Lays out a blank disk, for a sandbox whose root user has the id `owner`.
-///
-/// It holds from the start what Docker adds to every image, so that nothing is copied up on the
-/// way to the first command, and so that no image can put a link where the agent will mount.
+/// Gives a blank disk what overlayfs needs, for a sandbox whose root user has the id `owner`.
+pub fn lay_out_disk(disk: BorrowedFd<'_>, owner: u32) -> io::Result<()> {
+    make_directories(disk, &["work", "upper"], owner).cannot("lay out the sandbox's disk")
+}
+
+/// Adds what Docker adds to every image, so that nothing is copied up on the way to the first
+/// command, and so that no image can put a link where the agent will mount.
 pub fn furnish_disk(disk: BorrowedFd<'_>, owner: u32) -> io::Result<()> {
-    let (user, group) = (Some(Uid::from_raw(owner)), Some(Gid::from_raw(owner)));
-    let own = |path: &str| chownat(disk, path, user, group, AtFlags::SYMLINK_NOFOLLOW);
-    let finish = |path: &str, mode| {
-        chmodat(disk, path, Mode::from_raw_mode(mode), AtFlags::empty())?;
-        own(path)
-    };
     let furnish = || {
-        for path in ["work", "upper", "upper/dev", "upper/proc", "upper/sys", "upper/etc"] {
-            mkdirat(disk, path, Mode::RWXU)?;
-            finish(path, 0o755)?;
-        }
+        make_directories(disk, &["upper/dev", "upper/proc", "upper/sys", "upper/etc"], owner)?;
         for path in ["upper/etc/hostname", "upper/etc/hosts", "upper/etc/resolv.conf"] {
             openat(disk, path, OFlags::CREATE | OFlags::WRONLY | OFlags::CLOEXEC, Mode::RUSR)?;
-            finish(path, 0o644)?;
+            chmodat(disk, path, Mode::from_raw_mode(0o644), AtFlags::empty())?;
+            give(disk, path, owner)?;
         }
         symlinkat("/proc/mounts", disk, "upper/etc/mtab")?;
-        own("upper/etc/mtab")
+        give(disk, "upper/etc/mtab", owner)
     };
     furnish().cannot("lay out the sandbox's disk")
+}
+
+fn make_directories(disk: BorrowedFd<'_>, paths: &[&str], owner: u32) -> rustix::io::Result<()> {
+    paths.iter().try_for_each(|path| {
+        mkdirat(disk, *path, Mode::RWXU)?;
+        chmodat(disk, *path, Mode::from_raw_mode(0o755), AtFlags::empty())?;
+        give(disk, path, owner)
+    })
+}
+
+fn give(disk: BorrowedFd<'_>, path: &str, owner: u32) -> rustix::io::Result<()> {
+    let (user, group) = (Uid::from_raw(owner), Gid::from_raw(owner));
+    chownat(disk, path, Some(user), Some(group), AtFlags::SYMLINK_NOFOLLOW)
 }
 
 /// Mounts at `target` the overlay of the layers mounted at `0`, `1`, ... (bottom first) and the

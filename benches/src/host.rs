@@ -1,5 +1,6 @@
 //! What the machine is, and when it is quiet.
 
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -34,6 +35,13 @@ pub fn describe() -> Result<String> {
         Some(_) => format!("In the lab (emulated {machine}): times count only as ratios."),
         None => format!("On {machine}."),
     })
+}
+
+/// The path in the variable `name`.
+pub fn fixture(name: &str) -> Result<PathBuf> {
+    env::var_os(name)
+        .map(PathBuf::from)
+        .with_context(|| format!("{name} is unset; use ./dev bench"))
 }
 
 /// How long to let background work end, so that no contender pays for another's.

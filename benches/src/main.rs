@@ -7,6 +7,7 @@
 //! | `suites` | Who is compared with whom, and the targets |
 //! | `contenders` | DSec, runc, bubblewrap and QEMU behind one interface |
 //! | `measures` | Time to first output, memory when idle, the guest's page cache |
+//! | `snapshots`, `trainer` | Snapshots, restores and forks, through the Rust client |
 //! | `busybox` | The root file system and the command that all contenders get |
 //! | `host` | What the machine is, and when it is quiet |
 //! | `process` | Running programs, with a limit on the wait |
@@ -18,7 +19,9 @@ mod contenders;
 mod host;
 mod measures;
 mod process;
+mod snapshots;
 mod suites;
+mod trainer;
 
 use std::path::PathBuf;
 
@@ -29,12 +32,15 @@ use clap::{Parser, ValueEnum, value_parser};
 #[derive(Parser)]
 struct Options {
     part: Part,
-    /// Timed starts of each contender [default: 100 containers, 10 microVMs]
+    /// Timed starts of each contender [default: 100 containers, 10 microVMs, 5 snapshots]
     #[arg(long, value_parser = value_parser!(u32).range(1..))]
     samples: Option<u32>,
     /// Idle sandboxes to weigh [default: 100 containers, 8 microVMs]
     #[arg(long, value_parser = value_parser!(u32).range(2..))]
     idle: Option<u32>,
+    /// One measure of the snapshots part [default: all]
+    #[arg(long)]
+    only: Option<snapshots::Measure>,
     /// The executable to measure [default: the dsec beside this program]
     #[arg(long)]
     dsec: Option<PathBuf>,
@@ -46,6 +52,8 @@ enum Part {
     Containers,
     /// Beside QEMU's microvm; needs a working KVM
     Microvms,
+    /// Of microVMs, beside QEMU's; needs a working KVM
+    Snapshots,
 }
 
 fn main() -> Result<()> {
@@ -56,9 +64,10 @@ fn main() -> Result<()> {
         Some(path) => path,
         None => std::env::current_exe()?.with_file_name("dsec"),
     };
-    let Options { samples, idle, .. } = options;
+    let Options { samples, idle, only, .. } = options;
     match options.part {
         Part::Containers => suites::containers(&dsec, samples.unwrap_or(100), idle.unwrap_or(100)),
         Part::Microvms => suites::microvms(&dsec, samples.unwrap_or(10), idle.unwrap_or(8)),
+        Part::Snapshots => snapshots::run(&dsec, only, samples.unwrap_or(5)),
     }
 }

@@ -1,10 +1,9 @@
 //! Who is compared with whom, and the targets.
 
-use std::env;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use dsec_protocol::api::Kind;
 
 use crate::contenders::{Bubblewrap, Contender, Dsec, DsecClient, Qemu, Runc, Spares};
@@ -31,9 +30,7 @@ pub fn containers(dsec: &Path, samples: u32, idle: u32) -> Result<()> {
 
 pub fn microvms(dsec: &Path, samples: u32, idle: u32) -> Result<()> {
     println!("## MicroVMs\n\n{}\n", host::describe()?);
-    let path_in =
-        |name| env::var_os(name).with_context(|| format!("{name} is unset; use ./dev bench"));
-    let (kernel, debian_store) = (path_in("DSEC_KERNEL")?, path_in("DSEC_TEST_STORE")?);
+    let (kernel, debian_store) = (host::fixture("DSEC_KERNEL")?, host::fixture("DSEC_TEST_STORE")?);
     let settling = Settling { window: Duration::from_millis(250), attempts: 40 };
     let mut prepared = Dsec::new(dsec, Kind::MicroVm, Spares::Default)?;
     prepared.start_from_store(debian_store.as_ref())?;

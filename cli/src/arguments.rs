@@ -71,18 +71,27 @@ pub enum Subcommands {
         #[arg(required = true, value_name = "ID")]
         ids: Vec<SandboxId>,
     },
-    /// Save a microVM's memory, processes and disk, and print the snapshot's id
+    /// Save a microVM whole, or a container's files, and print the snapshot's id
     Snapshot(SnapshotOptions),
-    /// Make microVMs that go on from where one is, and print their ids
+    /// Make sandboxes that go on from where one is, and print their ids
     Fork {
         id: SandboxId,
         /// How many
         #[arg(short = 'n', value_name = "N", default_value_t = 1)]
         count: u16,
+        /// Fork a container although it has live processes, which its forks will lack
+        #[arg(long)]
+        files_only: bool,
     },
     /// Put a sandbox back to a snapshot
-    Rollback { id: SandboxId, snapshot: String },
-    /// Save microVMs to disk and free their memory. Using one resumes it
+    Rollback {
+        id: SandboxId,
+        snapshot: String,
+        /// Roll a container back although it has live processes, which then end
+        #[arg(long)]
+        files_only: bool,
+    },
+    /// Stop sandboxes and free their memory. Using one resumes it
     Pause(Selection),
     /// Let paused sandboxes run again
     Resume(Selection),

@@ -105,11 +105,11 @@ impl Service {
             Request::Snapshot { id } => sandboxes.snapshot(&id).await.map(Response::Snapshot),
             Request::ListSnapshots {} => Ok(Response::Snapshots(sandboxes.list_snapshots())),
             Request::RemoveSnapshot { snapshot } => sandboxes.remove_snapshot(&snapshot).map(done),
-            Request::Fork { id, count } => {
-                sandboxes.fork(&id, count, abandoned).await.map(Response::Sandboxes)
+            Request::Fork { id, count, files_only } => {
+                sandboxes.fork(&id, count, files_only, abandoned).await.map(Response::Sandboxes)
             }
-            Request::Rollback { id, snapshot } => {
-                sandboxes.roll_back(&id, &snapshot).await.map(done)
+            Request::Rollback { id, snapshot, files_only } => {
+                sandboxes.roll_back(&id, &snapshot, files_only).await.map(done)
             }
             Request::Pause { id } => sandboxes.pause(&id).await.map(done),
             Request::Resume { id } => sandboxes.wake(&id).await.map(|_| Response::Done {}),
@@ -125,6 +125,7 @@ impl Service {
                 unavailable: self.factory.unavailable(),
                 memory_budget: self.memory_budget,
                 boots: self.factory.boots(),
+                page_faults: self.factory.page_faults(),
             })),
             _ => Err(Error::new(ErrorCode::Unsupported, "this daemon cannot do that; upgrade it")),
         }

@@ -27,6 +27,8 @@ pub struct Config {
     pub layer_window: ByteSize,
     /// How many guests are kept prepared for each shape that was asked for lately.
     pub spares: usize,
+    /// Whether a cold restore loads the pages that earlier ones waited for.
+    pub prefetch: bool,
 }
 
 impl Default for Config {
@@ -37,6 +39,7 @@ impl Default for Config {
             kernel: None,
             layer_window: ByteSize::gib(4),
             spares: 2,
+            prefetch: true,
         }
     }
 }

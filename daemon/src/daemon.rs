@@ -45,8 +45,9 @@ impl Daemon {
         let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 
         let home = lock.home.clone();
-        let Config { memory_budget, default_kind, kernel, layer_window, spares } = config;
-        let settings = Settings { home: home.path().to_owned(), kernel, layer_window, spares };
+        let Config { memory_budget, default_kind, kernel, layer_window, spares, prefetch } = config;
+        let settings =
+            Settings { home: home.path().to_owned(), kernel, layer_window, spares, prefetch };
         let (store, factory) = blocking(move || {
             let store = Store::open(&settings.home.join("store")).or_fail()?;
             Factory::open(&settings, &store).map(|factory| (store, factory))
@@ -79,7 +80,7 @@ impl Daemon {
         let mut interrupt = signal(SignalKind::interrupt()).or_fail()?;
         let shutdown = tokio::select! {
             never = accept(&self.listener, &self.service) => match never {},
-            never = tidy(&self.service.factory) => match never {},
+            never = tidy(&self.service) => match never {},
             never = sweep(&self.service.sandboxes) => match never {},
             shutdown = self.shutdowns.recv() => shutdown,
             _ = terminate.recv() => None,
@@ -112,10 +113,11 @@ async fn accept(listener: &UnixListener, service: &Arc<Service>) -> std::convert
     }
 }
 
-async fn tidy(factory: &Arc<Factory>) -> std::convert::Infallible {
+async fn tidy(service: &Service) -> std::convert::Infallible {
     loop {
-        tokio::time::sleep(TIDY_EVERY).await;
-        let factory = factory.clone();
+        let _ = tokio::time::timeout(TIDY_EVERY, service.sandboxes.vacated.notified()).await;
+        tokio::time::sleep(SWEEP_DELAY).await;
+        let factory = service.factory.clone();
         let _ = tokio::task::spawn_blocking(move || factory.tidy()).await;
     }
 }

@@ -1,8 +1,10 @@
 //! Commands and files, between a client and an agent. Each side's credit holds the other back, so
 //! the daemon keeps at most a window of each stream, and it holds the agent to the call's limits.
 
+use std::pin::pin;
 use std::time::Duration;
 
+use dsec_guest::Guest;
 use dsec_guest::agent::{Request, Response};
 use dsec_protocol::mux::{Call, Channels, Event, Events, Outlet, Stream};
 use dsec_protocol::{ByteSize, Command, Error, Exit, Progress, Result};
@@ -13,6 +15,9 @@ use crate::sandboxes::Running;
 
 /// How long an agent may stay silent after a command's timeout has passed.
 const SILENCE_PATIENCE: Duration = Duration::from_secs(60);
+
+/// The least time between two looks at a frozen guest.
+const RECHECK: Duration = Duration::from_secs(10);
 
 /// What an honest agent stays within.
 struct Bounds {
@@ -83,7 +88,7 @@ async fn relay(
         }
     };
     let result = tokio::select! {
-        result = pass_output(events, &output, bounds) => result,
+        result = pass_output(guest, events, &output, bounds) => result,
         _ = async { tokio::join!(pass_input, pass_controls) } => Err(Error::platform("the client has gone")),
     };
     guest.verify()?;
@@ -94,6 +99,7 @@ async fn relay(
 }
 
 async fn pass_output(
+    guest: &Guest,
     mut events: Events<Response>,
     output: &Outlet,
     mut bounds: Bounds,
@@ -101,16 +107,10 @@ async fn pass_output(
     let (mut stdout, mut stderr) = (0u64, 0u64);
     loop {
         // Time spent waiting for the client to read is not the agent's silence.
-        let began = Instant::now();
-        let event = match bounds.time {
-            Some(left) => {
-                tokio::time::timeout(left.saturating_add(SILENCE_PATIENCE), events.next())
-                    .await
-                    .ok()
-            }
+        let event = match &mut bounds.time {
+            Some(left) => within(left, guest, events.next()).await,
             None => Some(events.next().await),
         };
-        bounds.time = bounds.time.map(|left| left.saturating_sub(began.elapsed()));
         let (stream, bytes) = match event {
             Some(Event::Output(stream, bytes)) => (stream, bytes),
             Some(Event::Done(result)) => return result,
@@ -126,6 +126,23 @@ async fn pass_output(
         }
         let _ = output.send(stream, &bytes).await;
     }
+}
+
+/// Waits for `event`, and takes the wait from `left`. Time for which `guest` is frozen is free.
+async fn within<T>(
+    left: &mut Duration,
+    guest: &Guest,
+    event: impl Future<Output = T>,
+) -> Option<T> {
+    let (began, frozen_before, mut event) = (Instant::now(), guest.time_frozen(), pin!(event));
+    let waited = || began.elapsed().saturating_sub(guest.time_frozen() - frozen_before);
+    while let Some(patience) = left.saturating_add(SILENCE_PATIENCE).checked_sub(waited()) {
+        if let Ok(event) = tokio::time::timeout(patience.max(RECHECK), &mut event).await {
+            *left = left.saturating_sub(waited());
+            return Some(event);
+        }
+    }
+    None
 }
 
 fn agent_fault(what: &str) -> Error {

@@ -2,12 +2,21 @@
 
 use dsec_agent::api::MachineStart;
 use dsec_layerfs::Digest;
-use dsec_protocol::api::Limits;
-use dsec_protocol::{ByteSize, Error, ErrorCode, Result};
+use dsec_protocol::api::{Capabilities, Holds, Kind, Limits, PauseMethod};
+use dsec_protocol::{ByteSize, Error, Result};
 
-use crate::OpenLayer;
 use crate::cell::Cell;
 use crate::checkpoint::{Checkpoint, Checkpoints};
+use crate::container::LoopNumber;
+use crate::{Handle, OpenLayer};
+
+/// What guests of `kind` can do, on any host.
+pub fn capabilities(kind: Kind) -> Capabilities {
+    match kind {
+        Kind::Container => Capabilities::new(Holds::Files, PauseMethod::Freeze),
+        _ => Capabilities::new(Holds::Everything, PauseMethod::Save),
+    }
+}
 
 /// One kind of guest.
 pub trait Backend: Send + Sync {
@@ -42,15 +51,13 @@ pub trait Backend: Send + Sync {
     /// Starts a process in `cell` that will go on from `checkpoint`.
     fn restore(
         &self,
-        _cell: &mut Cell,
-        _limits: Limits,
-        _checkpoint: &Checkpoint,
-    ) -> Result<Box<dyn Body>> {
-        Err(no_checkpoints())
-    }
+        cell: &mut Cell,
+        limits: Limits,
+        checkpoint: &Checkpoint,
+    ) -> Result<Box<dyn Body>>;
 
-    /// Takes over a guest that an earlier daemon started, given its [`Body::origin`].
-    fn adopt(&self, cell: &Cell, origin: Option<&str>) -> Result<Box<dyn Body>>;
+    /// Takes over a guest that an earlier daemon started.
+    fn adopt(&self, cell: &Cell, handle: &Handle) -> Result<Box<dyn Body>>;
 
     /// Lets go of layers that were removed from the store.
     fn forget_layers(&self, _layers: &[Digest]) {}
@@ -60,6 +67,11 @@ pub trait Backend: Send + Sync {
 
     /// The memory that its guests share, which no guest's cgroup counts.
     fn shared_memory(&self) -> u64 {
+        0
+    }
+
+    /// How many of its guests' page faults the daemon has served.
+    fn page_faults(&self) -> u64 {
         0
     }
 
@@ -79,28 +91,37 @@ pub trait Body: Send {
         limits: Limits,
     ) -> Result<Option<MachineStart>>;
 
-    /// What a later daemon needs in order to adopt it.
+    /// The store's name for what it was restored from.
     fn origin(&self) -> Option<String>;
+
+    /// The host's device that holds its files.
+    fn device(&self) -> Option<LoopNumber> {
+        None
+    }
 
     /// A quick test that fails if the host has damaged it in a way that does not end it by itself.
     fn health_check(&self) -> HealthCheck {
         Box::new(|| Ok(()))
     }
 
-    /// Whether [`Self::checkpoint`] can work.
-    fn can_checkpoint(&self) -> bool {
-        false
-    }
-
-    /// Saves it, with its `layers`. Calls `captured` as soon as it may go on.
+    /// Saves it, with its `layers`, once its agent has frozen the workload. Calls `captured` as soon
+    /// as that may go on.
     fn checkpoint(
         &mut self,
-        _cell: &Cell,
-        _layers: &[Digest],
-        _checkpoints: &Checkpoints,
-        _captured: Box<dyn FnOnce()>,
-    ) -> Result<Checkpoint> {
-        Err(no_checkpoints())
+        cell: &Cell,
+        layers: &[Digest],
+        checkpoints: &Checkpoints,
+        captured: Box<dyn FnOnce()>,
+    ) -> Result<Checkpoint>;
+
+    /// How many of its processes a checkpoint would leave out.
+    fn unsaved_processes(&self, _cell: &Cell) -> Result<usize> {
+        Ok(0)
+    }
+
+    /// Frees what memory it can, once its agent has frozen the workload.
+    fn reclaim(&self, _cell: &Cell) -> Result<()> {
+        Ok(())
     }
 
     /// Why it ended, if it has ended and knows.
@@ -108,10 +129,3 @@ pub trait Body: Send {
 }
 
 pub type HealthCheck = Box<dyn Fn() -> Result<()> + Send + Sync>;
-
-pub fn no_checkpoints() -> Error {
-    Error::new(
-        ErrorCode::Unsupported,
-        "only a microVM can be snapshotted, forked or paused; create one with --kind microvm",
-    )
-}

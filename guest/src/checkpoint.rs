@@ -10,7 +10,7 @@ use dsec_layerfs::Store;
 use dsec_protocol::{ByteSize, Error, Result};
 use dsec_snapshot::{Snapshot, WorkingSet};
 
-use crate::microvm::Origin;
+use crate::origin::Origin;
 use crate::{IntoCallError, lock, sys};
 
 const PREFIX: &str = "checkpoint-";
@@ -52,6 +52,10 @@ pub struct Checkpoints {
 impl Checkpoints {
     pub(crate) fn new(store: Store) -> Self {
         Self { store, held: Mutex::default(), sweeping: RwLock::default() }
+    }
+
+    pub(crate) fn store(&self) -> &Store {
+        &self.store
     }
 
     /// Names a snapshot that was just taken.

@@ -5,7 +5,7 @@
 //! done ahead where it can be. *Starting* attaches the image.
 //!
 //! - `factory`, `spares`, `single_flight`, `guest`: making, keeping ready, and using guests.
-//! - `checkpoint`: guests as they were at one moment, from which others can start.
+//! - `checkpoint`, `origin`: guests as they were at one moment, from which others can start.
 //! - `backend`: what a kind has to supply. `container` and `microvm` supply it.
 //! - `cell`: the directory, `cgroup` and process that every guest has on the host.
 //! - `jail`: starting that process in namespaces of its own.
@@ -24,12 +24,14 @@ mod factory;
 mod guest;
 mod jail;
 mod microvm;
+mod origin;
 mod single_flight;
 mod spares;
 mod sys;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use backend::capabilities;
 pub use checkpoint::{Checkpoint, Checkpoints};
 pub use dsec_agent::api as agent;
 pub use error::{IntoCallError, blocking};

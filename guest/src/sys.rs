@@ -136,3 +136,15 @@ pub fn configure_loop_device(device: &File, backing: &File) -> io::Result<()> {
     // SAFETY: this is `loop_config`, which the kernel only reads.
     check(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE, &raw const config) }).map(drop)
 }
+
+/// Whether any process has `file` open for writing, which a mapping of it keeps it. If that cannot
+/// be told, the answer is yes.
+pub fn is_open_for_writing(file: &File) -> bool {
+    const F_SETSIG: i32 = 10;
+    // SAFETY: these commands take a number, and touch no memory.
+    let set = |command, value: i32| unsafe { libc::fcntl(file.as_raw_fd(), command, value) } == 0;
+    // Such a file gets no read lease. A writer that comes meanwhile sends a signal that is ignored.
+    !(set(F_SETSIG, libc::SIGURG)
+        && set(libc::F_SETLEASE, libc::F_RDLCK)
+        && set(libc::F_SETLEASE, libc::F_UNLCK))
+}

@@ -71,6 +71,14 @@ pub struct Inode {
     pub children: Vec<(Name, usize)>,
 }
 
+impl Inode {
+    /// The index of the entry `name`, in a directory whose names are in order.
+    pub fn child(&self, name: &[u8]) -> Option<usize> {
+        let position = self.children.binary_search_by(|(other, _)| other[..].cmp(name)).ok()?;
+        Some(self.children[position].1)
+    }
+}
+
 /// A name as it appears in a message.
 pub fn quoted(name: &[u8]) -> String {
     format!("{:?}", String::from_utf8_lossy(&name[..name.len().min(200)]))

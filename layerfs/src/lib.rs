@@ -12,6 +12,7 @@
 //! | `host` | Picks the files of the built-in image, and feeds `build` |
 //! | `build` | Sends each entry's content to `erofs` and its name to `tree`, then commits the layers |
 //! | `tree` | Applies a layer to those below it, and says what overlayfs needs to show the result |
+//! | [`overlay`] | What a container has changed, as one layer |
 //! | `inode`, `erofs` | A file in memory, and on disk |
 //! | [`limits`] | The bounds on an import |
 //! | [`disk`] | Blank writable disks |
@@ -29,6 +30,7 @@ mod image;
 mod import;
 mod inode;
 pub mod limits;
+pub mod overlay;
 mod store;
 mod tree;
 

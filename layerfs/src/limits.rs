@@ -7,6 +7,8 @@ use crate::{Error, Result};
 pub const LAYERS: u64 = 200;
 /// Bytes of file content in an image, with sparse files counted in full.
 pub const CONTENT_BYTES: u64 = 512 << 30;
+/// Bytes of files in a container's snapshot, with their holes and their room to grow.
+pub const CHANGED_BYTES: u64 = 2 << 40;
 /// Files, directories and links in all layers of an image.
 pub const ENTRIES: u64 = 10_000_000;
 /// Bytes of names, link targets and extended attributes in an image.

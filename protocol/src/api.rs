@@ -40,11 +40,22 @@ pub enum Request {
     /// Forgets a snapshot. What was made from it goes on.
     RemoveSnapshot { snapshot: String },
     /// Makes `count` sandboxes that go on from where this one is, or none. Answered by
-    /// [`Response::Sandboxes`].
-    Fork { id: SandboxId, count: u16 },
-    /// Puts a sandbox back to a snapshot, under its own id.
-    Rollback { id: SandboxId, snapshot: String },
-    /// Saves a sandbox durably and frees its memory. Any call that needs it to run resumes it.
+    /// [`Response::Sandboxes`]. If it has processes that they would lack, this needs `files_only`.
+    Fork {
+        id: SandboxId,
+        count: u16,
+        #[serde(default)]
+        files_only: bool,
+    },
+    /// Puts a sandbox back to a snapshot, under its own id. If it has processes and its snapshots
+    /// hold none, this needs `files_only`.
+    Rollback {
+        id: SandboxId,
+        snapshot: String,
+        #[serde(default)]
+        files_only: bool,
+    },
+    /// Stops a sandbox and frees its memory. Any call that needs it to run resumes it.
     Pause { id: SandboxId },
     /// Lets a paused sandbox run again.
     Resume { id: SandboxId },
@@ -110,6 +121,54 @@ impl FromStr for Kind {
     }
 }
 
+/// What a kind of sandbox can do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// What its snapshots and forks have of it.
+    pub snapshot_holds: Holds,
+    /// How it is paused.
+    pub pause: PauseMethod,
+}
+
+impl Capabilities {
+    /// Capabilities with these fields.
+    pub fn new(snapshot_holds: Holds, pause: PauseMethod) -> Self {
+        Self { snapshot_holds, pause }
+    }
+}
+
+/// What a snapshot has of a sandbox.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Holds {
+    /// Its memory, processes and disk.
+    Everything,
+    /// The files of its root file system, and no process.
+    Files,
+}
+
+impl fmt::Display for Holds {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Everything => "memory, processes and disk",
+            Self::Files => "files only",
+        })
+    }
+}
+
+/// What becomes of a paused sandbox.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum PauseMethod {
+    /// It goes to disk whole, and outlives a restart of the host.
+    Save,
+    /// Its processes stand still, and the host takes back what memory it can.
+    Freeze,
+}
+
 /// The sandbox to create.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -163,6 +222,8 @@ pub struct Sandbox {
     pub id: SandboxId,
     /// Its kind.
     pub kind: Kind,
+    /// What its kind can do.
+    pub capabilities: Capabilities,
     /// Whether it can take calls.
     pub state: State,
     /// Why it cannot, when it has failed.
@@ -177,7 +238,7 @@ pub struct Sandbox {
     pub job: Option<String>,
     /// When it was created, in milliseconds since 1970.
     pub created_ms: u64,
-    /// The host's id for the container's init or the microVM's VMM; 0 unless it is running.
+    /// The host's id for the container's init or the microVM's VMM; 0 if there is none.
     pub pid: i32,
     /// The host memory charged to it alone. Only [`Request::Inspect`] measures this.
     pub memory_used: Option<ByteSize>,
@@ -190,7 +251,7 @@ pub struct Sandbox {
 pub enum State {
     /// It takes calls.
     Running,
-    /// It is on disk, and any call that needs it to run resumes it.
+    /// It stands still, and any call that needs it to run resumes it.
     Paused,
     /// It has ended unasked, and stays listed until it is removed.
     Failed,
@@ -208,6 +269,8 @@ pub struct Snapshot {
     pub sandbox: SandboxId,
     /// That sandbox's kind.
     pub kind: Kind,
+    /// What it has of that sandbox.
+    pub holds: Holds,
     /// Its image.
     pub image: String,
     /// Its job.
@@ -248,4 +311,6 @@ pub struct Host {
     pub memory_budget: ByteSize,
     /// How many times this daemon has booted a kernel to make a template.
     pub boots: u64,
+    /// How many of its microVMs' page faults it has served.
+    pub page_faults: u64,
 }

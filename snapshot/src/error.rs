@@ -30,7 +30,7 @@ pub enum Error {
     },
     /// Memory and disk must be whole pages.
     #[error(
-        "a guest's memory or disk cannot have {0} bytes; give a multiple of 4 KiB, up to 1 TiB"
+        "a guest's memory or disk cannot have {0} bytes; give a multiple of 4 KiB, up to 4 TiB"
     )]
     BadSize(u64),
     /// The layout is malformed, or is not that of the pools.

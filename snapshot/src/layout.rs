@@ -18,6 +18,9 @@ const MAX_INHERITED_RUNS: usize = 32;
 const MAX_ANCESTORS: usize = 7;
 const MIN_RUN: u64 = 1 << 20;
 
+/// Of the memory, and of the disk. Both together fit in one file on ext4.
+const MAX_SIZE: u64 = 4 << 40;
+
 /// How to map a snapshot: long runs of zeros as anonymous memory, long runs that an ancestor has too
 /// from that one's pool, and the rest from its own. That is at most 129 mappings of 8 pools.
 ///
@@ -109,8 +112,8 @@ impl Layout {
     }
 
     pub(crate) fn check_sizes(memory_size: u64, disk_size: u64) -> crate::Result<()> {
-        for (size, least) in [(memory_size, PAGE), (disk_size, 0)] {
-            if !size.is_multiple_of(PAGE) || !(least..=1 << 40).contains(&size) {
+        for size in [memory_size, disk_size] {
+            if !size.is_multiple_of(PAGE) || size > MAX_SIZE {
                 return Err(crate::Error::BadSize(size));
             }
         }

@@ -14,6 +14,7 @@
 //! | `mapping` | VMM | A guest's memory and disk, blank or restored |
 //! | `working_set` | both | The pages that are worth mapping before a clone runs |
 //! | `capture` | daemon | Copying changed pages out of a VMM |
+//! | `disk` | daemon | Images without memory, which hold containers' files |
 //! | `page_map` | daemon | Which chunk holds each page |
 //! | `snapshot` | daemon | A saved machine, in memory and in the store |
 //! | `pager` | daemon | Pools, and the threads that fill them |
@@ -21,6 +22,7 @@
 
 mod capture;
 mod changes;
+mod disk;
 mod error;
 mod layout;
 mod mapping;
@@ -37,6 +39,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use capture::Capture;
 pub use changes::Changes;
+pub use disk::{DiskReader, Revision};
 pub use error::{Error, Result};
 pub use layout::Layout;
 pub use mapping::Mapping;

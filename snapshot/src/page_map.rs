@@ -45,8 +45,8 @@ pub struct Addition {
     pub pages: Vec<u64>,
 }
 
-pub enum Content {
-    Chunk(usize),
+pub enum Content<'a> {
+    Run(&'a Run),
     Zeros(Range<u64>),
 }
 
@@ -94,11 +94,11 @@ impl PageMap {
         ranges::union(self.runs.iter().map(|run| run.range.clone()).collect())
     }
 
-    pub fn at(&self, offset: u64) -> Content {
+    pub fn at(&self, offset: u64) -> Content<'_> {
         let index = self.runs.partition_point(|run| run.range.end <= offset);
         let start = self.runs[..index].last().map_or(0, |run| run.range.end);
         match self.runs.get(index) {
-            Some(run) if run.range.start <= offset => Content::Chunk(run.chunk),
+            Some(run) if run.range.start <= offset => Content::Run(run),
             next => Content::Zeros(start..next.map_or(u64::MAX, |run| run.range.start)),
         }
     }

@@ -1,10 +1,12 @@
 //! What must differ between clones: the name, the time and the kernel's randomness.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::time::UNIX_EPOCH;
 
+use dsec_protocol::SandboxId;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::time::{ClockId, Timespec, clock_settime};
 
 use crate::api::Freshness;
@@ -30,16 +32,19 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// Opens them in the sandbox's new root.
-    pub fn open() -> io::Result<Self> {
+    /// Opens them in the sandbox's new root, whose files may be `restored` from another sandbox.
+    pub fn open(restored: bool) -> io::Result<Self> {
         let open = |path| {
             File::options().read(true).write(true).open(path).cannot(format_args!("open {path}"))
         };
-        let naming = |(path, template)| Ok((open(path)?, template, String::new()));
-        Ok(Self {
-            random: open("/dev/urandom")?,
-            files: NAMING_FILES.into_iter().map(naming).collect::<io::Result<_>>()?,
-        })
+        let mut files = Vec::new();
+        for (path, template) in NAMING_FILES {
+            match restored {
+                true => files.extend(reopen(path, template)),
+                false => files.push((open(path)?, template, String::new())),
+            }
+        }
+        Ok(Self { random: open("/dev/urandom")?, files })
     }
 
     /// A file that the workload has edited stays as it is.
@@ -65,4 +70,17 @@ impl Identity {
         clock_settime(ClockId::Realtime, now).cannot("set the clock")?;
         sys::reseed(&self.random, entropy).cannot("reseed the kernel's generator")
     }
+}
+
+/// The file at `path`, if it is still as an agent wrote it for some sandbox.
+fn reopen(path: &str, template: Template) -> Option<(File, Template, String)> {
+    let open = |access| {
+        let (flags, resolve) = (OFlags::NONBLOCK | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
+        openat2(CWD, path, access | flags, Mode::empty(), resolve).ok().map(File::from)
+    };
+    let mut text = String::new();
+    open(OFlags::RDONLY)?.take(4096).read_to_string(&mut text).ok()?;
+    let name = text.split_whitespace().next_back()?;
+    let id = SandboxId::from_bits(u64::from_str_radix(name, 16).ok()?);
+    (text == template(id.as_str())).then(|| Some((open(OFlags::RDWR)?, template, text)))?
 }

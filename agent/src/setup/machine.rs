@@ -89,6 +89,7 @@ fn mount_disk() -> io::Result<()> {
     let source = format!("source={DISK}");
     let options = [&[source.as_str()][..], &rootfs::DISK_OPTIONS].concat();
     let disk = rootfs::detached("ext4", &options, MountAttrFlags::empty())?;
+    rootfs::lay_out_disk(disk.as_fd(), 0)?;
     rootfs::furnish_disk(disk.as_fd(), 0)?;
     let path = format!("{LAYERS}/{}", rootfs::DISK);
     fs::create_dir_all(&path)?;

@@ -47,7 +47,7 @@ impl Blank {
             _ => return Err(io::Error::other("the start request is for another kind of guest")),
         }
         stage::enter_root()?;
-        let mut identity = Identity::open()?;
+        let mut identity = Identity::open(start.restored)?;
         start.machine.iter().try_for_each(|machine| identity.refresh(&machine.freshness))?;
         identity.rename(&start.hostname)?;
         Ok(identity)

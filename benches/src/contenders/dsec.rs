@@ -45,6 +45,12 @@ impl Dsec {
         Ok(())
     }
 
+    /// Starts the daemon, which must not be running, with `settings` as its `dsecd.toml`.
+    pub fn start_with(&self, settings: &str) -> Result<()> {
+        fs::write(self.home.path().join("dsecd.toml"), settings)?;
+        process::run(&mut self.dsec(&["ls"])).map(drop)
+    }
+
     /// `dsec run` or `dsec create`, for a sandbox of `image`.
     pub fn sandbox(&self, verb: &str, image: &str) -> Command {
         let kind = self.kind.to_string();

@@ -4,6 +4,7 @@ mod bubblewrap;
 mod dsec;
 mod dsec_client;
 mod qemu;
+mod qemu_guest;
 mod runc;
 
 use std::time::Duration;
@@ -14,6 +15,7 @@ pub use bubblewrap::Bubblewrap;
 pub use dsec::{Dsec, Spares};
 pub use dsec_client::DsecClient;
 pub use qemu::Qemu;
+pub use qemu_guest::QemuGuest;
 pub use runc::Runc;
 
 /// A way to run a command in a sandbox. Dropping one leaves nothing behind.

@@ -53,13 +53,13 @@ pub fn compare(
 }
 
 /// In MiB.
-struct Memory {
-    free: f64,
-    file_cache: f64,
+pub struct Memory {
+    pub free: f64,
+    pub file_cache: f64,
 }
 
 impl Memory {
-    fn once_steady(settling: Settling) -> Result<Self> {
+    pub fn once_steady(settling: Settling) -> Result<Self> {
         settling.wait()?;
         let mut latest = Self::now()?;
         for _ in 0..STEADY_ATTEMPTS {

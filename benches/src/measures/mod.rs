@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 const MIB: f64 = (1 << 20) as f64;
 
-fn verdict(is_met: bool) -> &'static str {
+pub fn verdict(is_met: bool) -> &'static str {
     if is_met { "met" } else { "MISSED" }
 }
 

@@ -24,8 +24,12 @@ pub fn run(command: Subcommands) -> Result<u8> {
         Subcommands::Rm { ids } => as_client(sandboxes::remove(ids)),
         Subcommands::Cp { source, destination } => as_client(copy::copy(&source, &destination)),
         Subcommands::Snapshot(options) => as_client(snapshots::snapshot(options)),
-        Subcommands::Fork { id, count } => as_client(snapshots::fork(id, count)),
-        Subcommands::Rollback { id, snapshot } => as_client(snapshots::roll_back(id, snapshot)),
+        Subcommands::Fork { id, count, files_only } => {
+            as_client(snapshots::fork(id, count, files_only))
+        }
+        Subcommands::Rollback { id, snapshot, files_only } => {
+            as_client(snapshots::roll_back(id, snapshot, files_only))
+        }
         Subcommands::Pause(selection) => as_client(snapshots::pause(selection)),
         Subcommands::Resume(selection) => as_client(snapshots::resume(selection)),
         Subcommands::Image(command) => as_client(images::run(command)),

@@ -132,7 +132,8 @@ pub async fn inspect(id: SandboxId, format: Format) -> Result<u8> {
         ("cpus", Some(sandbox.limits.cpus.to_string())),
         ("disk", Some(sandbox.limits.disk.to_string())),
         ("processes", Some(sandbox.limits.processes.to_string())),
-        ("host pid", (sandbox.state == State::Running).then(|| sandbox.pid.to_string())),
+        ("snapshots hold", Some(sandbox.capabilities.snapshot_holds.to_string())),
+        ("host pid", (sandbox.pid != 0).then(|| sandbox.pid.to_string())),
     ];
     output::table(fields.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?])))?;
     Ok(0)

@@ -21,7 +21,7 @@ pub async fn snapshot(options: SnapshotOptions) -> Result<u8> {
         Some(SnapshotCommand::Ls(_)) => {
             let header =
                 ["ID", "SANDBOX", "KIND", "IMAGE", "ADDED", "AGE", "JOB"].map(String::from);
-            let row = |Snapshot { id, sandbox, kind, image, job, size, created_ms }| {
+            let row = |Snapshot { id, sandbox, kind, image, job, size, created_ms, .. }| {
                 let age = output::age(created_ms);
                 [
                     id,
@@ -49,13 +49,13 @@ pub async fn snapshot(options: SnapshotOptions) -> Result<u8> {
     Ok(0)
 }
 
-pub async fn fork(id: SandboxId, count: u16) -> Result<u8> {
-    let children = connect().await?.fork(&id, count).await?;
+pub async fn fork(id: SandboxId, count: u16, files_only: bool) -> Result<u8> {
+    let children = connect().await?.fork(&id, count, files_only).await?;
     children.iter().try_for_each(|child| output::line(&child.id)).map(|()| 0)
 }
 
-pub async fn roll_back(id: SandboxId, snapshot: String) -> Result<u8> {
-    connect().await?.roll_back(&id, &snapshot).await.map(|()| 0)
+pub async fn roll_back(id: SandboxId, snapshot: String, files_only: bool) -> Result<u8> {
+    connect().await?.roll_back(&id, &snapshot, files_only).await.map(|()| 0)
 }
 
 pub async fn pause(selection: Selection) -> Result<u8> {

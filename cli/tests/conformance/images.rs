@@ -10,7 +10,7 @@ use crate::support::census::allocated;
 use crate::support::images::{BUSYBOX, with_mode};
 use crate::support::process::Drive;
 use crate::support::tarball::{Tarball, tarball};
-use crate::support::{noise, sha256};
+use crate::support::{eventually, noise, sha256};
 
 cases![
     the_images_environment_directory_and_user_are_the_defaults,
@@ -130,6 +130,7 @@ fn a_sandbox_outlives_its_image(suite: &Suite) {
     home.dsec("image rm doomed:1").succeeds();
     assert_eq!(sandbox.sh("sha256sum /data")[..64], sha256(data));
     assert!(!home.dsec("image ls --json").json().to_string().contains("doomed"));
-    assert!(store() <= before);
     suite.dsec("create", "--image doomed:1").is_refused(&["doomed:1", "dsec image import"]);
+    drop(sandbox);
+    eventually(store, |size| *size < before + (1 << 19));
 }

@@ -74,7 +74,10 @@ fn loopback_works_and_is_the_only_network(suite: &Suite) {
     // `httpd` listens before it goes into the background.
     let serve = "mkdir /www; echo hello >/www/index.html; httpd -p 127.0.0.1:80 -h /www";
     sandbox.sh(serve);
-    assert_eq!(sandbox.sh("wget -Y off -qO- http://127.0.0.1/; killall httpd"), "hello\n");
+    assert_eq!(
+        sandbox.sh("wget -Y off -qO- http://127.0.0.1/; killall -q httpd || true"),
+        "hello\n"
+    );
 }
 
 fn root_cannot_reach_the_agent_or_steer_the_kernel(suite: &Suite) {

@@ -20,10 +20,12 @@ mod images;
 mod limits;
 mod sandboxes;
 mod signals;
+mod snapshots;
 mod software;
 mod streams;
 mod suite;
 mod terminal;
+mod walk;
 
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
@@ -48,6 +50,8 @@ pub fn run(kind: Kind, own: &[&[Case]]) -> ExitCode {
         software::CASES,
         sandboxes::CASES,
         daemon::CASES,
+        snapshots::CASES,
+        walk::CASES,
     ];
     let suite = Arc::new(OnceLock::new());
     let trial = |(path, test): Case| {

@@ -33,6 +33,11 @@ impl Suite {
         Self { kind, home }
     }
 
+    /// The most volatile place whose files a snapshot holds.
+    pub fn volatile_directory(&self) -> &str {
+        if self.kind == Kind::Container { "/tmp" } else { "/dev/shm" }
+    }
+
     pub fn spec(&self, image: &str) -> Spec {
         let mut spec = Spec::default();
         (spec.kind, spec.image) = (Some(self.kind), Some(image.to_owned()));
@@ -106,6 +111,16 @@ impl Sandbox<'_> {
     /// `dsec cp`, with `@` in place of the id.
     pub fn cp(&self, places: &str) -> Command {
         self.home.dsec(&format!("cp {}", places.replace('@', self.id.as_str())))
+    }
+
+    /// Returns the snapshot's id.
+    pub fn snapshot(&self) -> String {
+        self.home.dsec(&format!("snapshot {}", self.id)).succeeds().trim().to_owned()
+    }
+
+    /// `dsec VERB ID REST`.
+    pub fn dsec(&self, verb: &str, rest: &str) -> Command {
+        self.home.dsec(&format!("{verb} {} {rest}", self.id))
     }
 
     pub fn inspect(&self) -> dsec_protocol::api::Sandbox {

@@ -11,7 +11,6 @@ cases![
     every_namespace_is_its_own,
     seccomp_is_on_and_root_has_few_capabilities,
     nproc_follows_cpus,
-    saving_is_refused_and_does_no_harm,
     nothing_tells_where_the_host_keeps_sandboxes,
 ];
 
@@ -59,12 +58,4 @@ fn nproc_follows_cpus(suite: &Suite) {
 fn nothing_tells_where_the_host_keeps_sandboxes(suite: &Suite) {
     let told = suite.shared().sh("cat /sys/block/*/loop/backing_file /proc/[1-9]*/cgroup || true");
     assert!(told.contains("0::") && !told.contains("dsec-") && !told.contains("guests"), "{told}");
-}
-
-fn saving_is_refused_and_does_no_harm(suite: &Suite) {
-    let sandbox = suite.shared();
-    for verb in ["snapshot", "fork", "pause"] {
-        suite.home.dsec(&format!("{verb} {}", sandbox.id)).is_refused(&["only a microVM"]);
-    }
-    assert_eq!(sandbox.sh("echo alive"), "alive\n");
 }

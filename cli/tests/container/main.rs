@@ -9,7 +9,11 @@ mod support;
 
 mod admission;
 mod isolation;
+mod snapshots;
 
 fn main() -> std::process::ExitCode {
-    conformance::run(dsec_protocol::api::Kind::Container, &[isolation::CASES, admission::CASES])
+    conformance::run(
+        dsec_protocol::api::Kind::Container,
+        &[isolation::CASES, admission::CASES, snapshots::CASES],
+    )
 }

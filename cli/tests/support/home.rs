@@ -87,6 +87,13 @@ impl Home {
         block_on(self.client().list()).unwrap()
     }
 
+    pub fn remove_snapshots(&self) {
+        let client = self.client();
+        for snapshot in block_on(client.snapshots()).unwrap() {
+            block_on(client.remove_snapshot(&snapshot.id)).unwrap();
+        }
+    }
+
     /// Stops the daemon, so that the next command starts one with this `dsecd.toml`.
     pub fn configure(&self, settings: &str) {
         self.dsec("shutdown").succeeds();

@@ -101,10 +101,17 @@ impl Process {
     /// Consumes standard output up to and including `text`.
     #[track_caller]
     pub fn expect(&mut self, text: &str) -> &mut Self {
+        self.take_until(text);
+        self
+    }
+
+    /// As [`Self::expect`], and returns what came before `text`.
+    #[track_caller]
+    pub fn take_until(&mut self, text: &str) -> String {
         loop {
             if let Some(at) = self.unread.windows(text.len()).position(|it| it == text.as_bytes()) {
-                self.unread.drain(..at + text.len());
-                return self;
+                let taken: Vec<_> = self.unread.drain(..at + text.len()).take(at).collect();
+                return String::from_utf8_lossy(&taken).into_owned();
             }
             let Some(bytes) = next(&self.stdout) else {
                 let Finished { code, stdout, stderr } = self.finish();

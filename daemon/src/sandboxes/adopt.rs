@@ -38,6 +38,7 @@ impl Sandboxes {
                 gate,
                 all: Mutex::default(),
                 litter: Notify::new(),
+                vacated: Notify::new(),
                 saving: Arc::new(Semaphore::new(
                     std::thread::available_parallelism().map_or(1, usize::from).max(2),
                 )),
@@ -54,14 +55,13 @@ impl Sandboxes {
         let (ephemeral, kept): (Vec<_>, Vec<_>) =
             self.records.load()?.into_iter().partition(|it| it.ephemeral);
         ephemeral.iter().for_each(|record| self.records.delete(record.id.as_str()));
-        let guest = |record: &SandboxRecord| match &record.state {
-            Whereabouts::Running(handle) => Some(handle.id.clone()),
-            Whereabouts::Paused(_) | Whereabouts::Failed(_) => None,
-        };
+        let guest = |record: &SandboxRecord| Some(record.state.guest()?.id.clone());
         self.factory.remove_all_but(&kept.iter().filter_map(guest).collect())?;
         for record in kept {
             let life = match &record.state {
-                Whereabouts::Running(handle) => self.adopt_guest(&record, handle),
+                Whereabouts::Running(handle) | Whereabouts::Frozen(handle) => {
+                    self.adopt_guest(&record, handle)
+                }
                 Whereabouts::Paused(_) => Life::Paused,
                 Whereabouts::Failed(error) => Life::Over(error.clone()),
             };
@@ -73,15 +73,13 @@ impl Sandboxes {
     fn adopt_guest(&self, record: &SandboxRecord, handle: &Handle) -> Life {
         match self.factory.adopt(handle, &record.id) {
             Ok(guest) => {
+                // A daemon may have died in the middle of a checkpoint.
+                if matches!(record.state, Whereabouts::Running(_)) {
+                    guest.thaw_soon();
+                }
                 // Without its layers it runs on, and only its snapshots fail.
-                let layers = guest
-                    .can_checkpoint()
-                    .then(|| self.images.layers.open(&record.makeup.layers).ok());
-                Life::Running(Running::new(
-                    guest,
-                    &record.makeup,
-                    layers.flatten().unwrap_or_default(),
-                ))
+                let layers = self.images.layers.open(&record.makeup.layers).unwrap_or_default();
+                Life::Running(Running::new(guest, &record.makeup, layers))
             }
             Err(error) => {
                 let lost = Error::platform(format!("sandbox {} is lost: {error}", record.id));

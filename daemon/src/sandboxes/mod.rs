@@ -48,6 +48,8 @@ pub struct Sandboxes {
     snapshots: Mutex<BTreeMap<String, SnapshotRecord>>,
     /// Says that the store may hold something that nothing needs any more.
     pub litter: Notify,
+    /// Says that memory which a paused sandbox shared may now be nobody's.
+    pub vacated: Notify,
     /// A checkpoint holds its pages in memory until it is stored, so few are taken at once.
     saving: Arc<Semaphore>,
     closing: CancellationToken,
@@ -172,13 +174,11 @@ impl Sandboxes {
                 let destroyed = guest.destroy(reason);
                 self.work.spawn(async move {
                     destroyed.await;
-                    if guest.can_checkpoint() {
-                        sandboxes.litter.notify_one();
-                    }
+                    sandboxes.litter.notify_one();
                 });
             }
             // This daemon could not adopt it, and may have left it running.
-            (_, Whereabouts::Running(handle)) => {
+            (_, Whereabouts::Running(handle) | Whereabouts::Frozen(handle)) => {
                 let id = handle.id.clone();
                 self.work.spawn_blocking(move || sandboxes.factory.discard(id));
             }

@@ -1,8 +1,9 @@
-//! Pause, resume and rollback: a sandbox gives up its guest, and gets another under the same id.
+//! Pause, resume and rollback. A sandbox keeps its id through them, but not always its guest.
 
 use std::sync::Arc;
 
-use dsec_guest::{Afterwards, blocking};
+use dsec_guest::{Afterwards, blocking, capabilities};
+use dsec_protocol::api::PauseMethod;
 use dsec_protocol::{Error, Progress, Result, SandboxId};
 use tokio_util::sync::CancellationToken;
 
@@ -12,45 +13,69 @@ use super::record::{SandboxRecord, Whereabouts};
 use super::sandbox::{Life, Running, Sandbox};
 
 impl Sandboxes {
-    /// Saves the sandbox durably and ends its guest. If that fails, it runs on.
+    /// Stops the sandbox and frees its memory, as its kind allows. If that fails, it runs on.
     pub async fn pause(self: &Arc<Self>, id: &SandboxId) -> Result<()> {
         let (sandbox, _turn) = (self.get(id)?, self.turn_to_save().await?);
         let _changing = sandbox.changing.lock().await;
-        let running = match sandbox.status().life.clone() {
-            Life::Running(running) => running,
-            Life::Paused => return Ok(()),
-            Life::Over(error) => return Err(error),
+        let Some(running) = sandbox.status().active()? else { return Ok(()) };
+        let paused = match capabilities(running.makeup.kind).pause {
+            PauseMethod::Freeze => self.freeze(&sandbox, &running).await,
+            _ => self.save(&sandbox, &running).await,
         };
-        // Whatever it did after the checkpoint would be undone by the resume.
-        let checkpoint = self.checkpoint(&running, Afterwards::StayFrozen).await?;
-        let (sandboxes, paused) = (self.clone(), sandbox.clone());
-        let saved = blocking(move || {
-            sandboxes.factory.checkpoints().persist(&checkpoint)?;
-            sandboxes.replace_life(&paused, Life::Paused, "paused", |record| {
-                record.state = Whereabouts::Paused(checkpoint.id().to_owned());
-            })
-        });
-        if let Err(error) = saved.await {
+        if paused.is_err() {
             running.guest.thaw().await;
-            return Err(error);
         }
-        let (sandboxes, id) = (self.clone(), id.clone());
-        let flushed = blocking(move || sandboxes.records.flush(id.as_str())).await;
-        flushed.map_err(|error| error.with_progress(Progress::Unknown))
+        paused
+    }
+
+    async fn freeze(&self, sandbox: &Sandbox, Running { guest, .. }: &Running) -> Result<()> {
+        guest.freeze().await?;
+        guest.reclaim().await?;
+        self.record_state(sandbox, Whereabouts::Frozen(guest.handle().clone()))
+    }
+
+    async fn save(self: &Arc<Self>, sandbox: &Arc<Sandbox>, running: &Running) -> Result<()> {
+        // Whatever it did after the checkpoint would be undone by the resume.
+        let checkpoint = self.checkpoint(running, Afterwards::StayFrozen).await?;
+        let (sandboxes, sandbox) = (self.clone(), sandbox.clone());
+        blocking(move || {
+            sandboxes.factory.checkpoints().persist(&checkpoint)?;
+            sandboxes.replace_life(&sandbox, Life::Paused, "paused", |record| {
+                record.state = Whereabouts::Paused(checkpoint.id().to_owned());
+            })?;
+            sandboxes.vacated.notify_one();
+            let flushed = sandboxes.records.flush(sandbox.id.as_str());
+            flushed.map_err(|error| error.with_progress(Progress::Unknown))
+        })
+        .await
+    }
+
+    /// Records a change that leaves the sandbox its guest.
+    fn record_state(&self, sandbox: &Sandbox, state: Whereabouts) -> Result<()> {
+        let mut status = sandbox.status();
+        if let Life::Over(error) = &status.life {
+            return Err(error.clone());
+        }
+        let record = SandboxRecord { state, ..status.record.clone() };
+        self.records.save(sandbox.id.as_str(), &record).map(|()| status.record = record)
     }
 
     /// The sandbox's guest. A paused sandbox is resumed.
     pub async fn wake(self: &Arc<Self>, id: &SandboxId) -> Result<Running> {
         let sandbox = self.get(id)?;
         let _changing = sandbox.changing.lock().await;
-        let makeup = {
+        let (life, makeup) = {
             let status = sandbox.status();
-            match &status.life {
-                Life::Running(running) => return Ok(running.clone()),
-                Life::Paused => status.record.makeup.clone(),
-                Life::Over(error) => return Err(error.clone()),
+            if let Some(running) = status.active()? {
+                return Ok(running);
             }
+            (status.life.clone(), status.record.makeup.clone())
         };
+        if let Life::Running(frozen) = life {
+            self.record_state(&sandbox, Whereabouts::Running(frozen.guest.handle().clone()))?;
+            frozen.guest.thaw().await;
+            return Ok(frozen);
+        }
         let _busy = self.work.token();
         let (seed, _) =
             self.seed_from_store(sandbox.recorded_checkpoint().unwrap_or_default(), makeup).await?;
@@ -58,7 +83,12 @@ impl Sandboxes {
     }
 
     /// Puts the sandbox, whatever state it is in, back to `snapshot`. If that fails, it stays as it was.
-    pub async fn roll_back(self: &Arc<Self>, id: &SandboxId, snapshot: &str) -> Result<()> {
+    pub async fn roll_back(
+        self: &Arc<Self>,
+        id: &SandboxId,
+        snapshot: &str,
+        files_only: bool,
+    ) -> Result<()> {
         let (_busy, sandbox) = (self.work.token(), self.get(id)?);
         let mut seed = self.seed_from_snapshot(snapshot).await?;
         let _changing = sandbox.changing.lock().await;
@@ -67,6 +97,9 @@ impl Sandboxes {
             return Err(Error::invalid(format!(
                 "snapshot {snapshot} is of another kind or image than sandbox {id}; use `dsec create --from`"
             )));
+        }
+        if !files_only {
+            sandbox.refuse_to_lose_processes("a rollback would end them").await?;
         }
         seed.makeup.defaults = own.defaults;
         self.regrow(&sandbox, seed, "rolled back").await.map(drop)

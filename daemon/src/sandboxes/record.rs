@@ -23,7 +23,8 @@ impl Makeup {
     /// The most that its files can hold, apart from holes and hard links.
     pub fn capacity(&self) -> ByteSize {
         let image: u64 = self.layers.iter().map(|layer| layer.size).sum();
-        ByteSize(image + self.limits.disk.0 + self.limits.memory.0)
+        // A container can add a disk's worth to as much that it was restored with.
+        ByteSize(image + 2 * self.limits.disk.0 + self.limits.memory.0)
     }
 }
 
@@ -42,9 +43,20 @@ pub struct SandboxRecord {
 #[serde(rename_all = "snake_case")]
 pub enum Whereabouts {
     Running(Handle),
+    /// Paused in place.
+    Frozen(Handle),
     /// In the checkpoint of this id.
     Paused(String),
     Failed(Error),
+}
+
+impl Whereabouts {
+    pub fn guest(&self) -> Option<&Handle> {
+        match self {
+            Self::Running(handle) | Self::Frozen(handle) => Some(handle),
+            Self::Paused(_) | Self::Failed(_) => None,
+        }
+    }
 }
 
 /// Its id is that of its checkpoint.

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use dsec_guest::{Guest, OpenLayer, blocking};
+use dsec_guest::{Guest, OpenLayer, blocking, capabilities};
 use dsec_protocol::api::{self, State};
 use dsec_protocol::{Error, Result, SandboxId};
 
@@ -23,6 +23,7 @@ pub(super) struct Status {
 
 #[derive(Clone)]
 pub(super) enum Life {
+    /// It has a guest, whose workload is frozen if its record says so.
     Running(Running),
     /// Its record names the checkpoint.
     Paused,
@@ -40,8 +41,22 @@ pub struct Running {
 
 impl Running {
     pub(super) fn new(guest: Guest, makeup: &Makeup, layers: Vec<OpenLayer>) -> Self {
-        let layers = if guest.can_checkpoint() { layers.into() } else { Arc::default() };
-        Self { guest: Arc::new(guest), makeup: Arc::new(makeup.clone()), layers }
+        Self { guest: Arc::new(guest), makeup: Arc::new(makeup.clone()), layers: layers.into() }
+    }
+}
+
+impl Status {
+    /// Its guest, unless it is paused.
+    pub fn active(&self) -> Result<Option<Running>> {
+        match &self.life {
+            Life::Running(running) if !self.is_frozen() => Ok(Some(running.clone())),
+            Life::Running(_) | Life::Paused => Ok(None),
+            Life::Over(error) => Err(error.clone()),
+        }
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        matches!(self.record.state, Whereabouts::Frozen(_))
     }
 }
 
@@ -59,8 +74,12 @@ impl Sandbox {
     }
 
     pub fn describe(&self) -> api::Sandbox {
-        let Status { record, life } = &*self.status();
+        let status = self.status();
+        let Status { record, life } = &*status;
         let (state, pid, failure) = match life {
+            Life::Running(running) if status.is_frozen() => {
+                (State::Paused, running.guest.handle().pid, None)
+            }
             Life::Running(running) => (State::Running, running.guest.handle().pid, None),
             Life::Paused => (State::Paused, 0, None),
             Life::Over(error) => (State::Failed, 0, Some(error.clone())),
@@ -68,6 +87,7 @@ impl Sandbox {
         api::Sandbox {
             id: record.id.clone(),
             kind: record.makeup.kind,
+            capabilities: capabilities(record.makeup.kind),
             state,
             failure,
             image: record.makeup.image.clone(),
@@ -87,12 +107,24 @@ impl Sandbox {
         Ok(api::Sandbox { memory_used, ..self.describe() })
     }
 
-    /// The checkpoint in which it is paused, or from which its guest pages in.
+    /// Fails if it has processes that no snapshot holds, of which `consequence` speaks.
+    pub(super) async fn refuse_to_lose_processes(&self, consequence: &str) -> Result<()> {
+        let Life::Running(running) = self.status().life.clone() else { return Ok(()) };
+        match running.guest.unsaved_processes().await? {
+            0 => Ok(()),
+            count => Err(Error::invalid(format!(
+                "sandbox {} has live processes ({count}), and {consequence}: a {}'s snapshots hold \
+                 only its files; end them first, or pass --files-only",
+                self.id, running.makeup.kind
+            ))),
+        }
+    }
+
+    /// The checkpoint in which it is paused, or from which its guest came.
     pub(super) fn recorded_checkpoint(&self) -> Option<String> {
         match &self.status().record.state {
             Whereabouts::Paused(checkpoint) => Some(checkpoint.clone()),
-            Whereabouts::Running(guest) => guest.checkpoint().map(str::to_owned),
-            Whereabouts::Failed(_) => None,
+            state => state.guest()?.checkpoint().map(str::to_owned),
         }
     }
 }

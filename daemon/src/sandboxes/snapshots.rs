@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use dsec_guest::{Afterwards, Checkpoint, blocking};
+use dsec_guest::{Afterwards, Checkpoint, blocking, capabilities};
 use dsec_protocol::{Error, ErrorCode, Result, SandboxId, api};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -21,7 +21,7 @@ impl Sandboxes {
     /// Saves a running or a paused sandbox. Once this returns, the snapshot survives a power cut.
     pub async fn snapshot(self: &Arc<Self>, id: &SandboxId) -> Result<api::Snapshot> {
         let (sandbox, _turn) = (self.get(id)?, self.turn_to_save().await?);
-        let (Seed { makeup, .. }, checkpoint) = self.seed_from_sandbox(&sandbox).await?;
+        let (Seed { makeup, .. }, checkpoint) = self.seed_from_sandbox(&sandbox, true).await?;
         // A paused sandbox gives the same checkpoint each time.
         let checkpoint = if checkpoint.is_stored() {
             self.factory.checkpoints().duplicate(&checkpoint)?
@@ -32,6 +32,7 @@ impl Sandboxes {
             id: checkpoint.id().to_owned(),
             sandbox: id.clone(),
             kind: makeup.kind,
+            holds: capabilities(makeup.kind).snapshot_holds,
             image: makeup.image.clone(),
             job: sandbox.status().record.job.clone(),
             size: checkpoint.size(),
@@ -55,6 +56,7 @@ impl Sandboxes {
         self: &Arc<Self>,
         id: &SandboxId,
         count: u16,
+        files_only: bool,
         abandoned: &CancellationToken,
     ) -> Result<Vec<api::Sandbox>> {
         if !(1..=MAX_FORKS).contains(&count) {
@@ -64,7 +66,7 @@ impl Sandboxes {
         }
         let (_busy, sandbox) = (self.work.token(), self.get(id)?);
         let turn = self.turn_to_save().await?;
-        let (seed, checkpoint) = self.seed_from_sandbox(&sandbox).await?;
+        let (seed, checkpoint) = self.seed_from_sandbox(&sandbox, files_only).await?;
         // The forks run from memory meanwhile. The store is what lets a later daemon adopt them.
         let checkpoints = self.factory.checkpoints().clone();
         tokio::task::spawn_blocking(move || {
@@ -149,15 +151,24 @@ impl Sandboxes {
     }
 
     /// The sandbox as it is now. A paused one stays paused.
-    async fn seed_from_sandbox(&self, sandbox: &Sandbox) -> Result<(Seed, Checkpoint)> {
+    async fn seed_from_sandbox(
+        &self,
+        sandbox: &Sandbox,
+        files_only: bool,
+    ) -> Result<(Seed, Checkpoint)> {
         let _changing = sandbox.changing.lock().await;
-        let (life, makeup) = {
+        if !files_only {
+            sandbox.refuse_to_lose_processes("its forks would start without them").await?;
+        }
+        let (life, makeup, afterwards) = {
             let status = sandbox.status();
-            (status.life.clone(), status.record.makeup.clone())
+            let afterwards =
+                if status.is_frozen() { Afterwards::StayFrozen } else { Afterwards::GoOn };
+            (status.life.clone(), status.record.makeup.clone(), afterwards)
         };
         match life {
             Life::Running(running) => {
-                let checkpoint = self.checkpoint(&running, Afterwards::GoOn).await?;
+                let checkpoint = self.checkpoint(&running, afterwards).await?;
                 Ok((
                     Seed::from_checkpoint(checkpoint.clone(), makeup, running.layers.to_vec()),
                     checkpoint,

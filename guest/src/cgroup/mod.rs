@@ -4,6 +4,7 @@
 //! a whole group be killed at once. A controller that the host keeps on v1 adds a directory.
 
 mod hierarchy;
+mod pause;
 mod root;
 mod workload;
 

@@ -21,8 +21,8 @@ impl Cgroup {
         workload
     }
 
-    /// Makes both, and lets `owner` start processes in groups of its own below the workload's. The
-    /// limits stay out of its reach.
+    /// Makes both, and lets `owner` start processes in groups of its own below the workload's, and
+    /// freeze them. The limits stay out of its reach.
     ///
     /// Returns what the agent needs: the workload's directory and its count of kills, and on v1 also
     /// the file to join it by and an eventfd that counts the times that it ran out of memory.
@@ -33,7 +33,11 @@ impl Cgroup {
         }
         fs::create_dir(self.agent().unified)?;
         workload.create()?;
-        for path in [&workload.unified, &self.unified.join("cgroup.procs")] {
+        for path in [
+            &workload.unified,
+            &workload.unified.join("cgroup.freeze"),
+            &self.unified.join("cgroup.procs"),
+        ] {
             std::os::unix::fs::chown(path, Some(owner), Some(owner))?;
         }
 

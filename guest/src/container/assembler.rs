@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::sync::mpsc;
 
 use dsec_agent::context::Context;
@@ -54,16 +55,18 @@ impl Assembler {
         Pending(entered).wait().map(|()| Self(jobs))
     }
 
-    /// Stacks `layers` on the mounted `disk`, and returns the overlay as a detached mount.
+    /// Stacks `layers` on the mounted `disk`, and returns the overlay as a detached mount. Its root
+    /// is as the top layer's if that is `restored`, and otherwise as the disk has it.
     pub fn assemble(
         &self,
         layers: Vec<OpenLayer>,
+        restored: bool,
         user_namespace: File,
         disk: OwnedFd,
     ) -> Pending<OwnedFd> {
         let (done, result) = mpsc::channel();
         let _ = self.0.send(Box::new(move |workshop| {
-            let _ = done.send(workshop.assemble(&layers, &user_namespace, disk));
+            let _ = done.send(workshop.assemble(&layers, restored, &user_namespace, disk));
             // Unmounting waits for an RCU grace period, so it comes after the answer.
             let _ = chdir("/").and_then(|()| unmount(BENCH, UnmountFlags::DETACH));
         }));
@@ -110,6 +113,7 @@ impl Workshop {
     fn assemble(
         &mut self,
         layers: &[OpenLayer],
+        restored: bool,
         user_namespace: &File,
         disk: OwnedFd,
     ) -> io::Result<OwnedFd> {
@@ -122,6 +126,12 @@ impl Workshop {
             place(layer, &index.to_string())?;
         }
         place(disk, rootfs::DISK)?;
+        if restored {
+            let root = fs::metadata((layers.len() - 1).to_string())?;
+            let upper = format!("{}/upper", rootfs::DISK);
+            std::os::unix::fs::chown(&upper, Some(root.uid()), Some(root.gid()))?;
+            fs::set_permissions(&upper, root.permissions())?;
+        }
         fs::create_dir("root")?;
         rootfs::mount_overlay(layers.len(), "root")?;
         clone_mount("root")
@@ -139,7 +149,7 @@ impl Workshop {
             // Kernels before 6.12, and some file systems, need a block device in between.
             let layer = mount(format!("/proc/self/fd/{}", file.as_raw_fd())).or_else(|_| {
                 let device = LoopDevice::attach(file)?;
-                mount(device.path())
+                mount(device.number.path())
             })?;
             place(layer, &format!("/{digest}"))?;
         }

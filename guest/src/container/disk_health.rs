@@ -7,13 +7,14 @@ use std::fs;
 
 use dsec_protocol::{Error, Result};
 
+use super::LoopNumber;
+
 /// A failed write of data counts as a warning, and one of metadata as an error.
 const COUNTERS: [&str; 2] = ["warning_count", "errors_count"];
 
-/// Checks the file system on `device`, such as `loop3`.
-pub fn check(device: &str) -> Result<()> {
+pub fn check(LoopNumber(number): LoopNumber) -> Result<()> {
     let counted = |name| {
-        fs::read_to_string(format!("/sys/fs/ext4/{device}/{name}"))
+        fs::read_to_string(format!("/sys/fs/ext4/loop{number}/{name}"))
             .is_ok_and(|count| count.trim() != "0")
     };
     if COUNTERS.into_iter().any(counted) {

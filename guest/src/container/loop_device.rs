@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Mutex;
 
 use dsec_agent::context::Context;
+use serde::{Deserialize, Serialize};
 
 use crate::{lock, sys};
 
@@ -16,7 +17,7 @@ static ATTACHING: Mutex<()> = Mutex::new(());
 
 /// The kernel detaches the device once this, and every mount of it, is gone.
 pub struct LoopDevice {
-    number: u32,
+    pub number: LoopNumber,
     _open: File,
 }
 
@@ -29,8 +30,9 @@ impl LoopDevice {
         let control = open("/dev/loop-control")?;
         let _attaching = lock(&ATTACHING);
         for _ in 0..TRIES {
-            let number = sys::free_loop_device(&control).cannot("find a free loop device")?;
-            let device = open(&path(number))?;
+            let number =
+                LoopNumber(sys::free_loop_device(&control).cannot("find a free loop device")?);
+            let device = open(&number.path())?;
             match sys::configure_loop_device(&device, backing) {
                 Ok(()) => return Ok(Self { number, _open: device }),
                 Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {}
@@ -39,16 +41,14 @@ impl LoopDevice {
         }
         Err(io::Error::other("other programs keep taking every free loop device"))
     }
-
-    pub fn number(&self) -> u32 {
-        self.number
-    }
-
-    pub fn path(&self) -> String {
-        path(self.number)
-    }
 }
 
-fn path(number: u32) -> String {
-    format!("/dev/loop{number}")
+/// Names a loop device.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct LoopNumber(pub u32);
+
+impl LoopNumber {
+    pub fn path(self) -> String {
+        format!("/dev/loop{}", self.0)
+    }
 }

@@ -4,51 +4,54 @@
 //! layers through mounts that map their owners onto those.
 
 mod assembler;
+mod body;
 mod disk_health;
+mod files;
 mod init;
 mod loop_device;
 mod seccomp;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use dsec_agent::api::MachineStart;
 use dsec_agent::context::Context;
 use dsec_agent::{link, rootfs};
 use dsec_layerfs::Digest;
 use dsec_protocol::api::Limits;
 use dsec_protocol::{ByteSize, Error, Result};
 pub use init::init_main;
+pub use loop_device::LoopNumber;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::mount::MountAttrFlags;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use self::assembler::Assembler;
+use self::body::{Container, Waiting};
+use self::files::{Lineage, Unpacked};
 use self::loop_device::LoopDevice;
-use crate::backend::{Backend, Body, HealthCheck};
-use crate::cell::{AGENT_SOCKET, Cell};
+use crate::backend::{Backend, Body};
+use crate::cell::{AGENT_SOCKET, Cell, Cells};
+use crate::checkpoint::{Checkpoint, Checkpoints};
 use crate::disks::BlankDisks;
 use crate::jail::Role;
-use crate::{AGENT, IntoCallError, OpenLayer, doctor};
+use crate::{AGENT, Handle, IntoCallError, OpenLayer, doctor};
 
 /// The host's ids that containers use, within the range that systemd sets aside for the purpose.
 const HOST_IDS: std::ops::Range<u32> = 0x4000_0000..0x7000_0000;
 const IDS_EACH: u32 = 1 << 16;
 
-/// What the agent may use beside the workload, for all the calls that it serves at once.
-const AGENT_MEMORY: u64 = 256 << 20;
-
 pub struct Containers {
     agent: File,
     disks: BlankDisks,
+    checkpoints: Arc<Checkpoints>,
+    unpacked: Unpacked,
     shared: Arc<Shared>,
 }
 
-struct Shared {
+pub struct Shared {
     assembler: Assembler,
     /// The CPUs that the daemon may use, and how many have been dealt out.
     cpus: Vec<usize>,
@@ -56,22 +59,39 @@ struct Shared {
 }
 
 impl Containers {
-    pub fn open() -> Result<Self> {
+    pub fn open(cells: &Cells, checkpoints: Arc<Checkpoints>) -> Result<Self> {
         doctor::require(doctor::container_checks())?;
         let allowed = sched_getaffinity(None).cannot("list the host's CPUs").or_fail()?;
         let cpus = (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect();
         let shared = Shared { assembler: Assembler::start().or_fail()?, cpus, dealt: 0.into() };
         let agent = sealed_agent().cannot("keep the agent in memory").or_fail()?;
-        Ok(Self { agent, disks: BlankDisks::default(), shared: Arc::new(shared) })
+        let unpacked = Unpacked::new(checkpoints.store().clone(), cells.directory.clone());
+        Ok(Self {
+            agent,
+            disks: BlankDisks::default(),
+            checkpoints,
+            unpacked,
+            shared: Arc::new(shared),
+        })
     }
 
-    fn spawn(&self, cell: &mut Cell, disk: &File) -> io::Result<Container> {
-        let device = LoopDevice::attach(disk)?;
-        let first_id = first_id(&device)?;
+    /// `changes` is the layer of the checkpoint that it goes on from.
+    fn spawn(
+        &self,
+        cell: &mut Cell,
+        disk: &File,
+        lineage: Lineage,
+        changes: Option<OpenLayer>,
+    ) -> io::Result<Container> {
+        let attached = LoopDevice::attach(disk)?;
+        let (device, first_id) = (attached.number, first_id(attached.number)?);
         let source = format!("source={}", device.path());
         let options = [&[source.as_str()][..], &rootfs::DISK_OPTIONS].concat();
         let disk = rootfs::detached("ext4", &options, MountAttrFlags::empty())?;
-        rootfs::furnish_disk(disk.as_fd(), first_id)?;
+        rootfs::lay_out_disk(disk.as_fd(), first_id)?;
+        if changes.is_none() {
+            rootfs::furnish_disk(disk.as_fd(), first_id)?;
+        }
 
         let cgroup_files = cell.cgroup.split_for(first_id).cannot("divide the cgroup")?;
         let socket = cell.launch(Role::ContainerInit { owner: first_id })?;
@@ -89,7 +109,7 @@ impl Containers {
         // If the process has already failed, its report says more than the broken pipe.
         link::await_report(&socket).and(sent).cannot("set the container up")?;
         let waiting = Waiting { socket, user_namespace, disk, shared: self.shared.clone() };
-        Ok(Container { device: format!("loop{}", device.number()), waiting: Some(waiting) })
+        Ok(Container { device, lineage, changes, waiting: Some(waiting) })
     }
 }
 
@@ -110,64 +130,36 @@ impl Backend for Containers {
 
     fn prepare(&self, cell: &mut Cell, shape: Limits) -> Result<Box<dyn Body>> {
         let disk = self.disks.make(shape.disk, &cell.directory)?;
-        Ok(Box::new(self.spawn(cell, &disk).or_fail()?))
+        Ok(Box::new(self.spawn(cell, &disk, Lineage::afresh(), None).or_fail()?))
     }
 
-    fn adopt(&self, _: &Cell, origin: Option<&str>) -> Result<Box<dyn Body>> {
-        Ok(Box::new(Container { device: origin.unwrap_or_default().to_owned(), waiting: None }))
+    fn restore(
+        &self,
+        cell: &mut Cell,
+        limits: Limits,
+        checkpoint: &Checkpoint,
+    ) -> Result<Box<dyn Body>> {
+        let changes = self.unpacked.layer(&checkpoint.0.snapshot)?;
+        let disk = self.disks.make(limits.disk, &cell.directory)?;
+        let lineage = Lineage::new(Ok(checkpoint.0.clone()));
+        Ok(Box::new(self.spawn(cell, &disk, lineage, Some(changes)).or_fail()?))
+    }
+
+    fn adopt(&self, _: &Cell, handle: &Handle) -> Result<Box<dyn Body>> {
+        let device = handle.device.ok_or_else(|| Error::platform("its record names no disk"))?;
+        let lineage = match handle.checkpoint() {
+            Some(id) => Lineage::new(self.checkpoints.open(id).map(|checkpoint| checkpoint.0)),
+            None => Lineage::afresh(),
+        };
+        Ok(Box::new(Container { device, lineage, changes: None, waiting: None }))
+    }
+
+    fn tidy(&self) {
+        self.forget_layers(&self.unpacked.release_unused());
     }
 
     fn forget_layers(&self, layers: &[Digest]) {
         self.shared.assembler.forget(layers.to_vec());
-    }
-}
-
-/// Once a container has started, its own namespaces hold all its mounts and devices.
-struct Container {
-    /// The name of its disk's device.
-    device: String,
-    waiting: Option<Waiting>,
-}
-
-struct Waiting {
-    socket: UnixStream,
-    user_namespace: File,
-    disk: OwnedFd,
-    shared: Arc<Shared>,
-}
-
-impl Body for Container {
-    fn start(
-        &mut self,
-        cell: &Cell,
-        layers: Vec<OpenLayer>,
-        limits: Limits,
-    ) -> Result<Option<MachineStart>> {
-        let started = || Error::platform("the container has already started");
-        let Waiting { socket, user_namespace, disk, shared } =
-            self.waiting.take().ok_or_else(started)?;
-        let start = || {
-            let root = shared.assembler.assemble(layers, user_namespace, disk);
-            // The agent is one of the group's processes, and not one of the user's.
-            cell.cgroup.limit(limits.memory.0 + AGENT_MEMORY, limits.cpus, limits.processes + 1)?;
-            cell.cgroup.workload().limit_memory(limits.memory.0)?;
-            cell.process()?.pin(&shared.deal_cpus(limits.cpus)).cannot("choose the CPUs")?;
-            link::send(&socket, &(), &[root.wait()?.as_fd()])
-        };
-        start().or_fail().map(|()| None)
-    }
-
-    fn origin(&self) -> Option<String> {
-        Some(self.device.clone())
-    }
-
-    fn health_check(&self) -> HealthCheck {
-        let device = self.device.clone();
-        Box::new(move || disk_health::check(&device))
-    }
-
-    fn last_words(&mut self) -> Option<Error> {
-        None
     }
 }
 
@@ -183,8 +175,8 @@ impl Shared {
 
 /// A container holds its loop device for as long as it lives, so the device's number is one that no
 /// other container on this host has, whichever daemon started it.
-fn first_id(device: &LoopDevice) -> io::Result<u32> {
-    let first = device.number().checked_mul(IDS_EACH).and_then(|it| it.checked_add(HOST_IDS.start));
+fn first_id(device: LoopNumber) -> io::Result<u32> {
+    let first = device.0.checked_mul(IDS_EACH).and_then(|it| it.checked_add(HOST_IDS.start));
     first.filter(|id| HOST_IDS.contains(id)).ok_or_else(|| {
         let most = (HOST_IDS.end - HOST_IDS.start) / IDS_EACH;
         io::Error::other(format!("this host has user ids for {most} containers; remove some"))

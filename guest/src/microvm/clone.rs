@@ -14,12 +14,12 @@ use dsec_snapshot::{Backing, Capture, Pager, Registration, WorkingSet};
 use dsec_vmm::{Placement, Window};
 
 use super::orders::Order;
-use super::origin::Origin;
 use super::remote::Vmm;
 use crate::backend::Body;
 use crate::cell::Cell;
 use crate::checkpoint::{Checkpoint, Checkpoints};
 use crate::jail::Process;
+use crate::origin::Origin;
 use crate::{IntoCallError, OpenLayer, sys};
 
 const EXIT_PATIENCE: Duration = Duration::from_secs(120);
@@ -82,7 +82,9 @@ impl MicroVm {
                 (process.clone(), paging_failure.clone(), origin.clone());
             move |error| {
                 origin.note_failure(&error);
-                let _ = cause.set(Error::platform(format!("cannot page its memory in: {error}")));
+                let from = if origin.is_damaged() { " from a damaged snapshot" } else { "" };
+                let _ =
+                    cause.set(Error::platform(format!("cannot page its memory in{from}: {error}")));
                 process.kill();
             }
         };
@@ -133,10 +135,6 @@ impl Body for MicroVm {
 
     fn origin(&self) -> Option<String> {
         Some(self.origin.name.clone())
-    }
-
-    fn can_checkpoint(&self) -> bool {
-        true
     }
 
     fn checkpoint(

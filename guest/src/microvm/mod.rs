@@ -2,14 +2,13 @@
 //!
 //! - `template`: one snapshot for each shape of machine, made on first use.
 //! - `boot_files`, `boot`, `rehearsal`: making one.
-//! - `origin`, `clone`: what a microVM is restored from, and the microVM itself.
+//! - `clone`: a microVM itself.
 //! - `orders`, `remote`, `vmm_process`: the messages to a VMM, the daemon's end, and the VMM's.
 
 mod boot;
 mod boot_files;
 mod clone;
 mod orders;
-mod origin;
 mod rehearsal;
 mod remote;
 mod template;
@@ -24,7 +23,6 @@ use dsec_protocol::api::Limits;
 use dsec_protocol::{ByteSize, Result};
 use dsec_snapshot::Pager;
 use dsec_vmm::Shape;
-pub use origin::Origin;
 pub use vmm_process::vmm_main;
 
 use self::clone::MicroVm;
@@ -32,7 +30,8 @@ use self::template::Templates;
 use crate::backend::{Backend, Body};
 use crate::cell::{Cell, Cells};
 use crate::checkpoint::{self, Checkpoint, Checkpoints};
-use crate::{IntoCallError, Settings, doctor};
+use crate::origin::Origin;
+use crate::{Handle, IntoCallError, Settings, doctor};
 
 /// Where the templates' memory is, in the state directory.
 const POOLS: &str = "pools";
@@ -58,6 +57,7 @@ impl MicroVms {
     ) -> Result<Self> {
         doctor::require(doctor::microvm_checks())?;
         let pager = Arc::new(Pager::open(store.clone(), &settings.home.join(POOLS)).or_fail()?);
+        pager.set_prefetch(settings.prefetch);
         let templates = Templates::new(settings, store, pager.clone(), cells.clone());
         Ok(Self { templates, checkpoints, pager })
     }
@@ -119,8 +119,8 @@ impl Backend for MicroVms {
         self.launch(cell, limits, checkpoint.0.clone())
     }
 
-    fn adopt(&self, cell: &Cell, origin: Option<&str>) -> Result<Box<dyn Body>> {
-        let name = origin.unwrap_or_default();
+    fn adopt(&self, cell: &Cell, handle: &Handle) -> Result<Box<dyn Body>> {
+        let name = handle.origin.as_deref().unwrap_or_default();
         let origin = match checkpoint::id_in(name) {
             Some(id) => self.checkpoints.open(id)?.0,
             None => self.templates.reopen(name)?,
@@ -136,6 +136,10 @@ impl Backend for MicroVms {
 
     fn shared_memory(&self) -> u64 {
         self.pager.resident_bytes()
+    }
+
+    fn page_faults(&self) -> u64 {
+        self.pager.faults()
     }
 
     fn boots(&self) -> u64 {

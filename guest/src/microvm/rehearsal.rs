@@ -15,10 +15,10 @@ use dsec_protocol::{Command, Error, Result};
 use dsec_snapshot::{Pager, WorkingSet};
 
 use super::clone::MicroVm;
-use super::origin::Origin;
 use crate::backend::Body;
 use crate::cell::{AGENT_SOCKET, Cell, Cells};
 use crate::guest::{START_PATIENCE, call_agent};
+use crate::origin::Origin;
 use crate::{AGENT, IntoCallError, OpenLayer};
 
 /// The one static program at hand is the agent. As a command it prints a line and exits.
@@ -61,7 +61,12 @@ fn run_command(clone: &mut MicroVm, cell: &Cell, store: &Store, layer: Layer) ->
     let machine = clone.start(cell, layers, Limits::default())?;
     let calls = tokio::time::timeout(START_PATIENCE, async {
         agent
-            .call(&Request::Start(Start { hostname: cell.id.to_string(), workdir: None, machine }))
+            .call(&Request::Start(Start {
+                hostname: cell.id.to_string(),
+                workdir: None,
+                machine,
+                restored: false,
+            }))
             .await?;
         agent.call(&Request::Exec(Command::argv([PROGRAM]))).await.map(drop)
     });

@@ -15,9 +15,9 @@ use dsec_vmm::{MachineState, Shape};
 
 use super::boot::boot;
 use super::boot_files::{self, COMMAND_LINE, MODULES};
-use super::origin::Origin;
 use super::rehearsal::rehearse;
 use crate::cell::Cells;
+use crate::origin::Origin;
 use crate::{AGENT, IntoCallError, Settings, doctor, lock};
 
 const PREFIX: &str = "template-";

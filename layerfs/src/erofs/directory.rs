@@ -1,6 +1,6 @@
 //! The content of a directory: blocks of fixed records, each block followed by its names.
 
-use super::format::{BLOCK, narrow};
+use super::format::{BLOCK, field, narrow};
 use crate::Result;
 
 const RECORD_SIZE: usize = 12;
@@ -36,4 +36,23 @@ pub fn encode(mut entries: Vec<Entry<'_>>) -> Result<Vec<u8>> {
         bytes.extend(block.iter().flat_map(|entry| entry.name));
     }
     Ok(bytes)
+}
+
+pub fn decode(bytes: &[u8]) -> Option<Vec<Entry<'_>>> {
+    let mut entries = Vec::new();
+    for block in bytes.chunks(BLOCK) {
+        let name_offset = |record| field(record, 8).map(|it| usize::from(u16::from_le_bytes(it)));
+        let mut records = block.get(..name_offset(block)?)?.chunks_exact(RECORD_SIZE).peekable();
+        while let Some(record) = records.next() {
+            let end = records.peek().map_or(Some(block.len()), |next| name_offset(next))?;
+            // The last name of a block is followed by padding.
+            let name = block.get(name_offset(record)?..end)?.split(|byte| *byte == 0).next()?;
+            entries.push(Entry {
+                name,
+                nid: u64::from_le_bytes(field(record, 0)?),
+                file_type: record[10],
+            });
+        }
+    }
+    Some(entries)
 }

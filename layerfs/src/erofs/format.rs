@@ -1,5 +1,7 @@
 //! The fixed records of the on-disk format, as in Linux's `fs/erofs/erofs_fs.h`.
 
+use std::ops::Range;
+
 use crate::inode::{Attributes, Device, Kind};
 use crate::{Digest, Error, Result};
 
@@ -42,6 +44,18 @@ impl Superblock {
         ]
         .concat())
     }
+}
+
+/// Where the metadata is, in a layer with this `superblock`.
+pub fn metadata_range(superblock: &[u8]) -> Option<Range<u64>> {
+    let word = |at| field(superblock, at).map(u32::from_le_bytes);
+    let [end, start] = [word(36)?, word(40)?].map(|block| u64::from(block) << BLOCK_BITS);
+    (word(0)? == MAGIC && start < end).then_some(start..end)
+}
+
+/// The `N` bytes at `offset` of a record.
+pub fn field<const N: usize>(record: &[u8], offset: usize) -> Option<[u8; N]> {
+    record.get(offset..)?.first_chunk().copied()
 }
 
 /// Where an inode's content is.

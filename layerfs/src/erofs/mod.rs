@@ -1,4 +1,4 @@
-//! A streaming writer of uncompressed EROFS.
+//! A streaming writer of uncompressed EROFS, and a reader of its inodes.
 //!
 //! ```text
 //! | superblock | file contents, in the order they came | inodes | large directories and symlinks |
@@ -11,6 +11,7 @@
 mod directory;
 mod format;
 mod metadata;
+mod read;
 mod xattr;
 
 use std::fs::File;
@@ -18,7 +19,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use format::BLOCK;
+pub use format::BLOCK;
+pub use read::{Listing, read};
 pub use xattr::is_storable as is_storable_xattr;
 
 use crate::blob::is_zero;
@@ -28,6 +30,22 @@ use crate::{CHUNK_SIZE, Digest, Result};
 
 /// A file this large shares no chunk with its neighbours, so equal files give equal chunks.
 const LARGE_FILE: u64 = CHUNK_SIZE as u64 / 2;
+
+/// All of a layer but its files' content: the first block, and the metadata for `metadata_offset`.
+pub fn describe(inodes: &[Inode], metadata_offset: u64) -> Result<(Vec<u8>, Vec<u8>)> {
+    let metadata = metadata::encode(inodes, metadata_offset)?;
+    let superblock = format::Superblock {
+        root_nid: metadata::ROOT_NID,
+        inodes: inodes.len() as u64,
+        size: metadata_offset + metadata.len() as u64,
+        metadata_offset,
+        identity: Digest::of(&metadata),
+    };
+    let mut first_block = vec![0; format::narrow(format::SUPERBLOCK_OFFSET)?];
+    first_block.extend(superblock.encode()?);
+    first_block.resize(BLOCK, 0);
+    Ok((first_block, metadata))
+}
 
 /// Writes one layer, a chunk at a time.
 pub struct Writer {
@@ -88,21 +106,13 @@ impl Writer {
     /// Adds the metadata and the superblock, which completes the file system.
     pub fn finish(mut self, inodes: &[Inode]) -> Result<Output> {
         self.cut()?;
-        let metadata_offset = self.output.size;
-        let metadata = metadata::encode(inodes, metadata_offset)?;
+        let (first_block, metadata) = describe(inodes, self.output.size)?;
         for chunk in metadata.chunks(CHUNK_SIZE) {
             self.pending.extend(chunk);
             self.cut()?;
         }
-        let superblock = format::Superblock {
-            root_nid: metadata::ROOT_NID,
-            inodes: inodes.len() as u64,
-            size: self.output.size,
-            metadata_offset,
-            identity: Digest::of(&metadata),
-        };
         let Output { file, path, size, .. } = &self.output;
-        file.write_all_at(&superblock.encode()?, format::SUPERBLOCK_OFFSET)
+        file.write_all_at(&first_block, 0)
             .and_then(|()| file.set_len(*size))
             .context("write", path)?;
         Ok(self.output)

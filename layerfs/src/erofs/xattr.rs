@@ -1,11 +1,22 @@
 //! Extended attributes, stored after their inode.
 
-use super::format::narrow;
+use std::collections::BTreeMap;
+
+use super::format::{field, narrow};
 use crate::Result;
-use crate::inode::Attributes;
+use crate::inode::{Attributes, Name};
 
 const HEADER_SIZE: usize = 12;
 const WORD: usize = 4;
+
+/// Each index that stands for the start of a name. Those of ACLs stand for all of it.
+const NAMESPACES: [(u8, &[u8]); 5] = [
+    (1, b"user."),
+    (2, b"system.posix_acl_access"),
+    (3, b"system.posix_acl_default"),
+    (4, b"trusted."),
+    (6, b"security."),
+];
 
 /// Whether Linux knows the attribute's namespace, and EROFS has room for its name and value.
 pub fn is_storable(name: &[u8], value: &[u8]) -> bool {
@@ -34,14 +45,29 @@ pub fn words(encoded: &[u8]) -> Result<u16> {
     narrow(encoded.len().checked_sub(HEADER_SIZE).map_or(0, |entries| entries / WORD + 1))
 }
 
+/// The inverse of [`words`].
+pub fn size(words: u16) -> usize {
+    usize::from(words).checked_sub(1).map_or(0, |entries| HEADER_SIZE + entries * WORD)
+}
+
+pub fn decode(bytes: &[u8]) -> Option<BTreeMap<Name, Vec<u8>>> {
+    let (mut xattrs, mut rest) = (BTreeMap::new(), bytes.get(HEADER_SIZE..).unwrap_or_default());
+    while let Some([suffix_len, namespace, value_len @ ..]) = field::<WORD>(rest, 0) {
+        let (suffix_len, value_len) =
+            (usize::from(suffix_len), usize::from(u16::from_le_bytes(value_len)));
+        let entry = rest.split_off(..(WORD + suffix_len + value_len).next_multiple_of(WORD))?;
+        let (suffix, value) = entry[WORD..].split_at(suffix_len);
+        let (_, prefix) = NAMESPACES.into_iter().find(|(index, _)| *index == namespace)?;
+        xattrs.insert([prefix, suffix].concat(), value[..value_len].to_vec());
+    }
+    Some(xattrs)
+}
+
 /// The index of the name's namespace, and the rest of the name.
 fn split(name: &[u8]) -> Option<(u8, &[u8])> {
-    match name {
-        b"system.posix_acl_access" => Some((2, b"")),
-        b"system.posix_acl_default" => Some((3, b"")),
-        _ => [(1, "user."), (4, "trusted."), (6, "security.")]
-            .into_iter()
-            .find_map(|(index, prefix)| Some((index, name.strip_prefix(prefix.as_bytes())?)))
-            .filter(|(_, suffix)| !suffix.is_empty() && !suffix.contains(&0)),
-    }
+    NAMESPACES.into_iter().find_map(|(index, prefix)| {
+        let suffix = name.strip_prefix(prefix)?;
+        (suffix.is_empty() != prefix.ends_with(b".") && !suffix.contains(&0))
+            .then_some((index, suffix))
+    })
 }

@@ -15,7 +15,7 @@ use crate::inode::{Attributes, Device, Kind, Name, Timestamp};
 use crate::{Error, Result};
 
 /// Linux's bound on both a list of xattr names and one value.
-const XATTR_MAX: usize = 64 << 10;
+pub const XATTR_MAX: usize = 64 << 10;
 
 /// Follows no symlink below `source`. Mount points, and `store` if it is inside, come out empty.
 pub fn pack(source: &Path, store: &Path, layer: &mut LayerBuilder) -> Result<()> {
@@ -42,13 +42,7 @@ pub fn pack(source: &Path, store: &Path, layer: &mut LayerBuilder) -> Result<()>
             layer.add_hard_link(name, first)?;
             continue;
         }
-        let attributes = Attributes {
-            uid: stat.uid(),
-            gid: stat.gid(),
-            mtime: Timestamp::modified(&stat),
-            xattrs: xattrs(&path, &mut buffer).context("read the attributes of", &path)?,
-            ..Attributes::with_mode(stat.mode())
-        };
+        let attributes = attributes(&path, &stat, &mut buffer)?;
         if stat.is_file() {
             layer.add_file(name, attributes, stat.len(), open(&path)?)?;
         } else if let Some(kind) = special_kind(&path, &stat)? {
@@ -79,13 +73,13 @@ fn is_mount_point(path: &Path) -> Result<bool> {
 }
 
 /// The flags matter if the file has just been swapped for a symlink or a FIFO.
-fn open(path: &Path) -> Result<File> {
+pub fn open(path: &Path) -> Result<File> {
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     rustix::fs::open(path, flags, Mode::empty()).map(File::from).context("open", path)
 }
 
 /// `None` for a socket, which means nothing without its server, and for a stray whiteout.
-fn special_kind(path: &Path, stat: &Metadata) -> Result<Option<Kind>> {
+pub fn special_kind(path: &Path, stat: &Metadata) -> Result<Option<Kind>> {
     let device =
         Device { major: rustix::fs::major(stat.rdev()), minor: rustix::fs::minor(stat.rdev()) };
     let kind = match FileType::from_raw_mode(stat.mode()) {
@@ -99,6 +93,17 @@ fn special_kind(path: &Path, stat: &Metadata) -> Result<Option<Kind>> {
         _ => return Ok(None),
     };
     Ok(Some(kind).filter(|kind| *kind != Kind::WHITEOUT))
+}
+
+/// `buffer` has room for [`XATTR_MAX`] bytes.
+pub fn attributes(path: &Path, stat: &Metadata, buffer: &mut [u8]) -> Result<Attributes> {
+    Ok(Attributes {
+        uid: stat.uid(),
+        gid: stat.gid(),
+        mtime: Timestamp::modified(stat),
+        xattrs: xattrs(path, buffer).context("read the attributes of", path)?,
+        ..Attributes::with_mode(stat.mode())
+    })
 }
 
 fn xattrs(path: &Path, buffer: &mut [u8]) -> rustix::io::Result<BTreeMap<Name, Vec<u8>>> {

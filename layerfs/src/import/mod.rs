@@ -2,7 +2,7 @@
 
 mod bundle;
 mod compression;
-mod directory;
+pub mod directory;
 mod tar;
 
 use std::fs::File;

@@ -129,18 +129,22 @@ impl Client {
         ask!(self, Request::RemoveSnapshot { snapshot: snapshot.to_owned() }, Response::Done {} => ())
     }
 
-    /// Makes `count` sandboxes that go on from where this one is, or none.
-    pub async fn fork(&self, id: &SandboxId, count: u16) -> Result<Vec<Sandbox>> {
-        ask!(self, Request::Fork { id: id.clone(), count }, Response::Sandboxes(forks) => forks)
+    /// Makes `count` sandboxes that go on from where this one is, or none. If it has processes that
+    /// they would lack, this needs `files_only`.
+    pub async fn fork(&self, id: &SandboxId, count: u16, files_only: bool) -> Result<Vec<Sandbox>> {
+        let request = Request::Fork { id: id.clone(), count, files_only };
+        ask!(self, request, Response::Sandboxes(forks) => forks)
     }
 
-    /// Puts a sandbox back to a snapshot, under its own id.
-    pub async fn roll_back(&self, id: &SandboxId, snapshot: &str) -> Result<()> {
-        let request = Request::Rollback { id: id.clone(), snapshot: snapshot.to_owned() };
+    /// Puts a sandbox back to a snapshot, under its own id. If it has processes and its snapshots
+    /// hold none, this needs `files_only`.
+    pub async fn roll_back(&self, id: &SandboxId, snapshot: &str, files_only: bool) -> Result<()> {
+        let request =
+            Request::Rollback { id: id.clone(), snapshot: snapshot.to_owned(), files_only };
         ask!(self, request, Response::Done {} => ())
     }
 
-    /// Saves a sandbox and frees its memory. Any call that needs it to run resumes it.
+    /// Stops a sandbox and frees its memory. Any call that needs it to run resumes it.
     pub async fn pause(&self, id: &SandboxId) -> Result<()> {
         ask!(self, Request::Pause { id: id.clone() }, Response::Done {} => ())
     }

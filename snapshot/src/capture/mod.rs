@@ -17,8 +17,7 @@ use crate::snapshot::Increment;
 use crate::{
     CHUNK, Changes, Error, Layout, PAGE_SIZE, Result, Snapshot, is_zero, ranges, sparse, to_usize,
 };
-pub(crate) use staging::Staged;
-use staging::Stager;
+pub(crate) use staging::{Staged, Stager};
 
 /// The changed pages of a machine, safe from its going on.
 pub struct Capture {

@@ -9,7 +9,7 @@ use dsec_layerfs::Store;
 use super::pool::Pool;
 use crate::error::Context;
 use crate::mapping::Inlet;
-use crate::page_map::Content;
+use crate::page_map::{Content, Run};
 use crate::{CHUNK, Layout, PAGE, Result, Snapshot, Userfault, ranges, to_usize};
 
 const FILL: &str = "fill a memory pool";
@@ -79,7 +79,7 @@ impl Backing {
         let (pool, map) = (&self.0.pools[segment.pool], self.snapshot().map());
         let content = map.at(page);
         let _filling = self.own_pool().lock_filling(match content {
-            Content::Chunk(index) => index,
+            Content::Run(run) => run.chunk,
             Content::Zeros(_) => to_usize(page / CHUNK),
         });
         // Ask the file: an earlier pager may have filled it, and a trim may have emptied it.
@@ -87,7 +87,7 @@ impl Backing {
             return Ok(true);
         }
         match content {
-            Content::Chunk(index) => {
+            Content::Run(&Run { chunk: index, .. }) => {
                 self.snapshot().read_chunk(&self.0.store, &map.chunks()[index], |bytes| {
                     self.put(
                         map.runs_of(index).iter().map(|run| (run.range.clone(), run.of(bytes))),

@@ -87,6 +87,11 @@ impl Pager {
         self.prefetches.store(on, Ordering::Relaxed);
     }
 
+    /// How many faults have reached it.
+    pub fn faults(&self) -> u64 {
+        self.workers.faults()
+    }
+
     /// How much of the host's memory all pools take.
     pub fn resident_bytes(&self) -> u64 {
         self.pools.resident_bytes()

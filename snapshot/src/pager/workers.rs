@@ -35,6 +35,7 @@ struct Queue {
     epoll: OwnedFd,
     clients: Mutex<HashMap<u64, Arc<Client>>>,
     stop: OwnedFd,
+    faults: AtomicU64,
 }
 
 /// Keeps a clone served.
@@ -53,7 +54,7 @@ impl Workers {
         let epoll = epoll::create(CreateFlags::CLOEXEC).context(ACTION)?;
         let stop = eventfd(0, EventfdFlags::CLOEXEC).context(ACTION)?;
         epoll::add(&epoll, &stop, EventData::new_u64(STOP), EventFlags::IN).context(ACTION)?;
-        let queue = Arc::new(Queue { epoll, clients: Mutex::default(), stop });
+        let queue = Arc::new(Queue { epoll, clients: Mutex::default(), stop, faults: 0.into() });
         let workers = Self { queue, last_key: AtomicU64::new(STOP) };
 
         let cores = thread::available_parallelism().map_or(1, usize::from);
@@ -63,6 +64,10 @@ impl Workers {
             thread.spawn(move || queue.work()).context(ACTION)?;
         }
         Ok(workers)
+    }
+
+    pub fn faults(&self) -> u64 {
+        self.queue.faults.load(Ordering::Relaxed)
     }
 
     pub fn register(self: &Arc<Self>, client: Client) -> Result<Registration> {
@@ -89,7 +94,10 @@ impl Queue {
         while let Some((key, flags)) = self.next_event() {
             let Some(client) = lock(&self.clients).get(&key).cloned() else { continue };
             match self.take_fault(&client, key, flags).context("read a VMM's page faults") {
-                Ok(Some(address)) => client.answer(address),
+                Ok(Some(address)) => {
+                    self.faults.fetch_add(1, Ordering::Relaxed);
+                    client.answer(address);
+                }
                 Ok(None) => {}
                 Err(error) => client.fail(error),
             }

@@ -111,6 +111,11 @@ impl Snapshot {
         self.0.manifest.added_bytes
     }
 
+    /// The bytes of all its pages that are not zeros.
+    pub fn data_bytes(&self) -> u64 {
+        self.map().data().iter().map(ranges::len).sum()
+    }
+
     /// The working set that it had when it was opened. A descendant has none.
     pub fn working_set(&self) -> Option<&WorkingSet> {
         self.0.working_set.as_ref()

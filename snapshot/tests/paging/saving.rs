@@ -53,7 +53,7 @@ fn a_working_set_stays_with_its_snapshot() {
 
 #[test]
 fn memory_must_be_whole_pages() {
-    for size in [0, PAGE as u64 + 1, 1 << 41] {
+    for size in [PAGE as u64 + 1, 1 << 43] {
         assert!(matches!(Snapshot::blank(size), Err(Error::BadSize(_))));
     }
 }

@@ -1,20 +1,24 @@
 //! A running guest of any kind.
 
+mod saving;
+
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use dsec_agent::api::{Request, Response};
-use dsec_layerfs::Digest;
 use dsec_protocol::api::Kind;
 use dsec_protocol::mux::{Call, Caller};
 use dsec_protocol::{ByteSize, Error, Progress, Result, SandboxId};
+pub use saving::Afterwards;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{OnceCell, oneshot};
+use tokio::sync::OnceCell;
 
-use crate::backend::{Body, HealthCheck, no_checkpoints};
+use self::saving::Freezes;
+use crate::backend::{Body, HealthCheck};
 use crate::cell::Cell;
-use crate::checkpoint::{self, Checkpoint, Checkpoints};
+use crate::checkpoint;
+use crate::container::LoopNumber;
 use crate::jail::Process;
 use crate::{IntoCallError, blocking, lock};
 
@@ -34,22 +38,14 @@ pub struct Handle {
     /// The host's id for its init or its VMM.
     pub pid: i32,
     pub(crate) origin: Option<String>,
+    pub(crate) device: Option<LoopNumber>,
 }
 
 impl Handle {
-    /// The id of the checkpoint that the guest pages in from, if it came from one.
+    /// The id of the checkpoint that the guest came from, if it came from one.
     pub fn checkpoint(&self) -> Option<&str> {
         checkpoint::id_in(self.origin.as_deref()?)
     }
-}
-
-/// What a guest's workload does once its checkpoint is taken.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Afterwards {
-    /// It runs on.
-    GoOn,
-    /// It waits for [`Guest::thaw`], unless the checkpoint fails.
-    StayFrozen,
 }
 
 /// All that a guest holds on the host. Dropping it ends the guest, and blocks.
@@ -63,7 +59,7 @@ pub struct Guest {
     handle: Handle,
     /// The sandbox that it serves, for messages.
     sandbox: SandboxId,
-    can_checkpoint: bool,
+    freezes: Mutex<Freezes>,
     health_check: HealthCheck,
     agent: Caller<Request, Response>,
     process: Arc<Process>,
@@ -81,9 +77,9 @@ impl Guest {
         let process = parts.cell.process().or_fail()?.clone();
         let (id, origin) = (parts.cell.id.clone(), parts.body.origin());
         Ok(Self {
-            handle: Handle { id, kind, pid: process.pid(), origin },
+            handle: Handle { id, kind, pid: process.pid(), origin, device: parts.body.device() },
             sandbox,
-            can_checkpoint: parts.body.can_checkpoint(),
+            freezes: Mutex::default(),
             health_check: parts.body.health_check(),
             agent: call_agent(agent)?,
             process,
@@ -111,65 +107,6 @@ impl Guest {
             Ok(Ok(_)) => Ok(()),
             Ok(Err(error)) => Err(self.explain(error).await),
             Err(_) => Err(Error::platform("the sandbox's agent did not answer")),
-        }
-    }
-
-    /// Whether [`Self::checkpoint`] works for its kind.
-    pub fn can_checkpoint(&self) -> bool {
-        self.can_checkpoint
-    }
-
-    /// Saves its memory, processes and disk, which stand on `layers`. It stops only while what it
-    /// has changed is copied. One runs at a time, and it must not be cancelled.
-    pub async fn checkpoint(
-        &self,
-        layers: Vec<Digest>,
-        checkpoints: Arc<Checkpoints>,
-        afterwards: Afterwards,
-    ) -> Result<Checkpoint> {
-        if !self.can_checkpoint {
-            return Err(no_checkpoints());
-        }
-        // So that in a clone no user code runs before the clock is set and the kernel reseeded.
-        if let Err(error) = self.tell(&Request::Freeze {}).await {
-            // An agent that is only slow would still obey.
-            self.thaw().await;
-            return Err(error);
-        }
-        let (parts, (captured, may_go_on)) = (self.parts.clone(), oneshot::channel());
-        let take = blocking(move || {
-            let mut parts = lock(&parts);
-            let Parts { cell, body } =
-                parts.as_mut().ok_or_else(|| Error::platform("it has ended"))?;
-            body.checkpoint(cell, &layers, &checkpoints, Box::new(|| _ = captured.send(())))
-        });
-        let go_on = async {
-            if may_go_on.await.is_ok() && afterwards == Afterwards::GoOn {
-                self.thaw().await;
-            }
-        };
-        match tokio::join!(take, go_on).0 {
-            Ok(checkpoint) => Ok(checkpoint),
-            Err(error) => {
-                self.thaw().await;
-                Err(self.explain(error).await)
-            }
-        }
-    }
-
-    /// Lets its workload run, if that is frozen. A guest that cannot be told so is ended, since
-    /// its commands would never finish.
-    pub async fn thaw(&self) {
-        if self.tell(&Request::Thaw {}).await.is_err() {
-            self.process.kill();
-        }
-    }
-
-    /// A daemon that died in the middle of a checkpoint has left the workload frozen.
-    pub(crate) fn thaw_soon(&self) {
-        if self.can_checkpoint {
-            let agent = self.agent.clone();
-            tokio::spawn(async move { agent.call(&Request::Thaw {}).await });
         }
     }
 

@@ -1,4 +1,4 @@
-//! What a microVM is restored from: a template, or a checkpoint of another microVM.
+//! What a guest is restored from: a template, or a checkpoint of another guest.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};

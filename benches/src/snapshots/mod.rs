@@ -1,0 +1,80 @@
+//! What snapshots, restores and forks of microVMs cost. Each part prints its method and its rows.
+
+mod forks;
+mod restores;
+mod taking;
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use dsec_protocol::api::Kind;
+
+use crate::contenders::{Dsec, Spares};
+use crate::host::{self, Settling};
+use crate::measures::verdict;
+use crate::trainer::Trainer;
+
+const SETTLING: Settling = Settling { window: Duration::from_millis(250), attempts: 60 };
+
+/// Spares would only be noise here. Memory is taken as it is used, so a guest may outsize the host.
+const SETTINGS: &str = "spares = 0\nmemory_budget = \"16G\"\n";
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Measure {
+    Taking,
+    Depth,
+    Prefetch,
+    Forks,
+}
+
+pub fn run(dsec: &Path, only: Option<Measure>, samples: u32) -> Result<()> {
+    println!("## Snapshots\n\n{}\n", host::describe()?);
+    let daemon = Dsec::new(dsec, Kind::MicroVm, Spares::None)?;
+    daemon.start_from_store(&host::fixture("DSEC_TEST_STORE")?)?;
+    let mut trainer = Trainer::new(daemon)?;
+    for measure in
+        Measure::value_variants().iter().filter(|it| only.is_none_or(|only| only == **it))
+    {
+        trainer.restart(SETTINGS)?;
+        match measure {
+            Measure::Taking => taking::compare(&trainer, samples)?,
+            Measure::Depth => restores::by_depth(&mut trainer, samples)?,
+            Measure::Prefetch => restores::by_prefetch(&mut trainer, samples)?,
+            Measure::Forks => forks::weigh(&trainer)?,
+        }
+        println!();
+    }
+    Ok(())
+}
+
+fn print_header(unit: &str, of: &str, against: &str) {
+    println!("\n| {unit} | {of} | {against} | Ratio | Target |\n|---|--:|--:|--:|---|");
+}
+
+/// Prints the medians of two series, whose ratio should be at most `target`.
+fn print_row(name: &str, series: [Vec<f64>; 2], target: f64) {
+    let [of, against] = series.map(|mut samples| {
+        samples.sort_by(f64::total_cmp);
+        samples[samples.len() / 2]
+    });
+    let (ratio, outcome) = (of / against, verdict(of / against <= target));
+    println!("| {name} | {of:.0} | {against:.0} | {ratio:.3} | {target}: {outcome} |");
+}
+
+/// Takes `samples` of each of two things, in turn.
+fn interleave(
+    samples: u32,
+    mut measure: impl FnMut(usize) -> Result<f64>,
+) -> Result<[Vec<f64>; 2]> {
+    let mut series = [Vec::new(), Vec::new()];
+    for which in (0..samples).flat_map(|_| [0, 1]) {
+        series[which].push(measure(which)?);
+    }
+    Ok(series)
+}
+
+fn millis(time: Duration) -> f64 {
+    time.as_secs_f64() * 1000.0
+}

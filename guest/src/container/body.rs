@@ -1,0 +1,110 @@
+//! One container.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use dsec_agent::api::MachineStart;
+use dsec_agent::context::Context;
+use dsec_agent::link;
+use dsec_layerfs::Digest;
+use dsec_protocol::api::Limits;
+use dsec_protocol::{Error, Result};
+
+use super::files::{self, Lineage};
+use super::{LoopNumber, Shared, disk_health};
+use crate::backend::{Body, HealthCheck};
+use crate::cell::Cell;
+use crate::checkpoint::{Checkpoint, Checkpoints};
+use crate::{IntoCallError, OpenLayer};
+
+/// What the agent may use beside the workload, for all the calls that it serves at once.
+const AGENT_MEMORY: u64 = 256 << 20;
+
+/// Once a container has started, its own namespaces hold all its mounts and devices.
+pub struct Container {
+    /// That of its disk.
+    pub device: LoopNumber,
+    pub lineage: Lineage,
+    /// The layer of the checkpoint that it goes on from, which its siblings share while it is held.
+    pub changes: Option<OpenLayer>,
+    pub waiting: Option<Waiting>,
+}
+
+pub struct Waiting {
+    pub socket: UnixStream,
+    pub user_namespace: File,
+    pub disk: OwnedFd,
+    pub shared: Arc<Shared>,
+}
+
+impl Body for Container {
+    fn start(
+        &mut self,
+        cell: &Cell,
+        mut layers: Vec<OpenLayer>,
+        limits: Limits,
+    ) -> Result<Option<MachineStart>> {
+        let started = || Error::platform("the container has already started");
+        let Waiting { socket, user_namespace, disk, shared } =
+            self.waiting.take().ok_or_else(started)?;
+        layers.extend(self.changes.clone());
+        let start = || {
+            let root =
+                shared.assembler.assemble(layers, self.changes.is_some(), user_namespace, disk);
+            // The agent is one of the group's processes, and not one of the user's.
+            cell.cgroup.limit(limits.memory.0 + AGENT_MEMORY, limits.cpus, limits.processes + 1)?;
+            cell.cgroup.workload().limit_memory(limits.memory.0)?;
+            cell.process()?.pin(&shared.deal_cpus(limits.cpus)).cannot("choose the CPUs")?;
+            link::send(&socket, &(), &[root.wait()?.as_fd()])
+        };
+        start().or_fail().map(|()| None)
+    }
+
+    fn origin(&self) -> Option<String> {
+        self.lineage
+            .base
+            .as_ref()
+            .ok()
+            .map(|base| base.name.clone())
+            .filter(|name| !name.is_empty())
+    }
+
+    fn device(&self) -> Option<LoopNumber> {
+        Some(self.device)
+    }
+
+    fn health_check(&self) -> HealthCheck {
+        let device = self.device;
+        Box::new(move || disk_health::check(device))
+    }
+
+    fn checkpoint(
+        &mut self,
+        cell: &Cell,
+        layers: &[Digest],
+        checkpoints: &Checkpoints,
+        captured: Box<dyn FnOnce()>,
+    ) -> Result<Checkpoint> {
+        self.lineage.checkpoint((cell, self.device), layers, checkpoints, captured)
+    }
+
+    fn unsaved_processes(&self, cell: &Cell) -> Result<usize> {
+        cell.cgroup.workload().count_processes_below().cannot("list its processes").or_fail()
+    }
+
+    fn reclaim(&self, cell: &Cell) -> Result<()> {
+        let reclaim = || {
+            cell.cgroup.workload().await_frozen()?;
+            // Pages that are not yet on the disk cannot be dropped.
+            rustix::fs::syncfs(files::open_upper(cell, self.device)?.0.directory)?;
+            cell.cgroup.workload().reclaim()
+        };
+        reclaim().cannot("reclaim its memory").or_fail()
+    }
+
+    fn last_words(&mut self) -> Option<Error> {
+        None
+    }
+}

@@ -1,0 +1,47 @@
+//! What earlier daemons have left.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::mem::ManuallyDrop;
+
+use dsec_agent::context::Context;
+use dsec_protocol::{Error, Result, SandboxId};
+
+use super::Factory;
+use crate::cell::AGENT_SOCKET;
+use crate::guest::Parts;
+use crate::{Guest, Handle, IntoCallError};
+
+impl Factory {
+    /// Takes over a guest that an earlier daemon started, whose workload may be frozen. This blocks.
+    ///
+    /// One that lives but cannot be served is left running: the next daemon may do better.
+    pub fn adopt(&self, handle: &Handle, sandbox: &SandboxId) -> Result<Guest> {
+        let cell = self.cells.claim(handle.id.clone());
+        if !cell.holds(handle.pid) {
+            return Err(Error::platform("it ended while no daemon was running"));
+        }
+        let mut cell = ManuallyDrop::new(cell);
+        cell.find_process(handle.pid).or_fail()?;
+        let agent = cell.connect(AGENT_SOCKET).or_fail()?;
+        let body = self.backend(handle.kind)?.adopt(&cell, handle)?;
+        let parts = Parts { cell: ManuallyDrop::into_inner(cell), body };
+        Guest::new(handle.kind, sandbox.clone(), parts, agent)
+    }
+
+    /// Removes whatever is left of the guest `id`, which has no [`Guest`]. This blocks.
+    pub fn discard(&self, id: SandboxId) {
+        drop(self.cells.claim(id));
+    }
+
+    /// Removes what earlier daemons left: spares, and guests that were half made. This blocks.
+    pub fn remove_all_but(&self, adopted: &BTreeSet<SandboxId>) -> Result<()> {
+        for entry in fs::read_dir(&self.cells.directory).cannot("list the guests").or_fail()? {
+            let id = entry.or_fail()?.file_name().to_string_lossy().parse::<SandboxId>();
+            if let Some(id) = id.ok().filter(|id| !adopted.contains(id)) {
+                self.discard(id);
+            }
+        }
+        Ok(())
+    }
+}

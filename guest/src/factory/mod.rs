@@ -1,0 +1,172 @@
+//! Makes guests of every kind that this host can run, and adopts those of an earlier daemon.
+
+mod adopt;
+mod create;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+pub use create::{Blueprint, OpenLayer};
+use dsec_agent::context::Context;
+use dsec_layerfs::{Layer, Store};
+use dsec_protocol::api::{Kind, Limits};
+use dsec_protocol::{ByteSize, Error, ErrorCode, Result};
+use tokio::sync::RwLock;
+
+use self::create::Spare;
+use crate::backend::Backend;
+use crate::cell::Cells;
+use crate::checkpoint::Checkpoints;
+use crate::container::Containers;
+use crate::microvm::{self, MicroVms};
+use crate::single_flight::SingleFlight;
+use crate::spares::Spares;
+use crate::{IntoCallError, blocking, cgroup, lock};
+
+/// The operator's choices.
+#[derive(Debug, Clone)]
+pub struct Settings {
+    /// The state directory.
+    pub home: PathBuf,
+    /// The kernel for microVMs. The default is the host's own.
+    pub kernel: Option<PathBuf>,
+    /// How much of a microVM's layers can be mapped straight from the host's cache.
+    pub layer_window: ByteSize,
+    /// How many guests to keep prepared for each shape that was asked for lately.
+    pub spares: usize,
+    /// Whether a cold restore loads the pages that earlier ones waited for.
+    pub prefetch: bool,
+}
+
+/// The maker of all guests of one state directory.
+pub struct Factory {
+    home: PathBuf,
+    cells: Cells,
+    checkpoints: Arc<Checkpoints>,
+    backends: BTreeMap<Kind, Result<Box<dyn Backend>>>,
+    spares: Mutex<Spares<(Kind, Limits), Spare>>,
+    warming: SingleFlight<(Kind, Limits), Result<()>>,
+    /// Held for reading while a spare is being made.
+    refilling: RwLock<()>,
+}
+
+impl Factory {
+    /// Sets the host up. A kind that it cannot run is no error until it is asked for. This blocks.
+    pub fn open(settings: &Settings, store: &Store) -> Result<Arc<Self>> {
+        let directory = settings.home.join("guests");
+        fs::create_dir_all(&directory).cannot("make the guests' directory").or_fail()?;
+        let cells = Cells { directory, cgroup: cgroup::open_root(&settings.home).or_fail()? };
+        let checkpoints = Arc::new(Checkpoints::new(store.clone()));
+        let backends = BTreeMap::from([
+            (
+                Kind::Container,
+                Containers::open(&cells, checkpoints.clone())
+                    .map(|it| Box::new(it) as Box<dyn Backend>),
+            ),
+            (
+                Kind::MicroVm,
+                MicroVms::open(settings, store, &cells, checkpoints.clone())
+                    .map(|it| Box::new(it) as _),
+            ),
+        ]);
+        Ok(Arc::new(Self {
+            home: settings.home.clone(),
+            cells,
+            checkpoints,
+            backends,
+            spares: Mutex::new(Spares::new(settings.spares)),
+            warming: SingleFlight::new(),
+            refilling: RwLock::new(()),
+        }))
+    }
+
+    /// The checkpoints of its guests.
+    pub fn checkpoints(&self) -> &Arc<Checkpoints> {
+        &self.checkpoints
+    }
+
+    /// The kinds that this host cannot run, each with the cause and the cure.
+    pub fn unavailable(&self) -> BTreeMap<Kind, String> {
+        let why = |backend: &Result<Box<dyn Backend>>| match backend {
+            Ok(backend) => backend.can_create().err(),
+            Err(error) => Some(error.clone()),
+        };
+        self.backends.iter().filter_map(|(kind, it)| Some((*kind, why(it)?.message))).collect()
+    }
+
+    /// The memory that all guests use. Up to `exact_above` it may include cached files, which
+    /// spares the kernel a visit to every guest.
+    pub fn memory_used(&self, exact_above: u64) -> Result<u64> {
+        let shared: u64 = self.available().map(|backend| backend.shared_memory()).sum();
+        match self.cells.cgroup.memory_charged().or_fail()? + shared {
+            charged if charged <= exact_above => Ok(charged),
+            _ => Ok(self.cells.cgroup.memory_held().or_fail()? + shared),
+        }
+    }
+
+    /// The memory that this daemon may hand out: the host's, or its own cgroup's limit if lower.
+    pub fn memory_ceiling(&self) -> u64 {
+        let host = rustix::system::sysinfo();
+        self.cells.cgroup.memory_ceiling().min(host.totalram * u64::from(host.mem_unit))
+    }
+
+    /// How many kernels have been booted to make templates.
+    pub fn boots(&self) -> u64 {
+        self.available().map(|backend| backend.boots()).sum()
+    }
+
+    /// How many of its guests' page faults the daemon has served.
+    pub fn page_faults(&self) -> u64 {
+        self.available().map(|backend| backend.page_faults()).sum()
+    }
+
+    /// Lets go of the layers of an image that was removed, so that their disk space is freed.
+    pub fn forget_layers(&self, layers: &[Layer]) {
+        let digests: Vec<_> = layers.iter().map(|layer| layer.digest).collect();
+        self.available().for_each(|backend| backend.forget_layers(&digests));
+    }
+
+    /// Frees the spares and templates that were not used lately, and what no guest shares any more.
+    /// This blocks.
+    pub fn tidy(&self) {
+        let expired = lock(&self.spares).expire(Instant::now());
+        drop(expired);
+        self.available().for_each(|backend| backend.tidy());
+    }
+
+    /// Removes the spares, and, unless guests are left running, every mount and cgroup.
+    pub async fn close(self: &Arc<Self>) -> Result<()> {
+        let _no_refills = self.refilling.write().await;
+        let factory = self.clone();
+        blocking(move || {
+            let spares = lock(&factory.spares).close();
+            drop(spares);
+            if fs::read_dir(&factory.cells.directory).or_fail()?.next().is_none() {
+                microvm::unmount_pools(&factory.home)?;
+                cgroup::close_root(&factory.cells.cgroup, &factory.home).or_fail()?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    fn backend(&self, kind: Kind) -> Result<&dyn Backend> {
+        let why = match self.backends.get(&kind) {
+            Some(Ok(backend)) => return Ok(backend.as_ref()),
+            Some(Err(error)) => &error.message,
+            None => "this version does not have that kind",
+        };
+        Err(unsupported(kind, why))
+    }
+
+    fn available(&self) -> impl Iterator<Item = &dyn Backend> {
+        self.backends.values().flatten().map(Box::as_ref)
+    }
+}
+
+fn unsupported(kind: Kind, why: &str) -> Error {
+    Error::new(ErrorCode::Unsupported, format!("this host cannot run a {kind}: {why}"))
+}
