@@ -24,6 +24,11 @@ use_guest_kernel() {
     export DSEC_KERNEL
 }
 
+use_python() {
+    DSEC_TEST_PYTHON=$("$repo/scripts/fixture" "${1:-python}")
+    export DSEC_TEST_PYTHON
+}
+
 use_debian_tar() {
     DSEC_TEST_DEBIAN=$("$repo/scripts/fixture" debian)
     export DSEC_TEST_DEBIAN

@@ -32,8 +32,10 @@ pub enum Request {
     Thaw {},
     /// Makes a clone of a frozen guest its own machine, and then lets its workload run.
     Awaken { hostname: String, workdir: Option<String>, freshness: Freshness },
-    /// Runs a command, in which the host has filled in the sandbox's defaults.
-    Exec(Command),
+    /// Runs a command, or goes on with one that is known by its number.
+    Exec(Exec),
+    /// Says that the host has recorded the end of this command, and will not ask for it again.
+    Forget { number: u64 },
     /// Writes a tree.
     Upload { actor: Actor, path: ByteBuf, name: ByteBuf },
     /// Reads a tree.
@@ -48,6 +50,20 @@ pub enum Response {
     Done {},
     /// How the command ended.
     Exit(Exit),
+}
+
+/// A command outlives the call that starts it, so that a later daemon, or that of a clone, can take
+/// it up where the host's record ends.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Exec {
+    /// No other command of this guest has it.
+    pub number: u64,
+    /// The host has filled in the sandbox's defaults.
+    pub command: Command,
+    /// Where in the command's input that of this call starts. The agent skips what it has had.
+    pub input_from: u64,
+    /// How much of its output the host has. That includes all for which it has returned credit.
+    pub output_from: u64,
 }
 
 /// As whom, and from where, a process acts.

@@ -7,7 +7,8 @@
 //! - [`api`]: what the host asks.
 //! - `setup`: from a bare kernel or bare namespaces to the sandbox's root.
 //! - `server`: connections and calls.
-//! - `exec`, `transfer`: commands and files, on top of `process` and `streams`.
+//! - `tasks`: commands that outlive their calls.
+//! - `exec`, `shell`, `transfer`: commands, sessions and files, on top of `process` and `streams`.
 //! - [`link`], [`rootfs`], [`context`]: pieces that the host's side uses too.
 //! - `sys`: the system calls that have no safe wrapper.
 
@@ -19,8 +20,10 @@ mod process;
 pub mod rootfs;
 mod server;
 mod setup;
+mod shell;
 mod streams;
 mod sys;
+mod tasks;
 mod transfer;
 
 use std::process::ExitCode;

@@ -15,7 +15,8 @@ use tokio::task::{LocalSet, spawn_local};
 use crate::api::{Request, Response};
 use crate::process::Spawner;
 use crate::setup::{Blank, Identity, Prepared};
-use crate::{exec, sys, transfer};
+use crate::tasks::Tasks;
+use crate::{sys, transfer};
 
 struct Agent {
     /// Until the sandbox starts.
@@ -23,6 +24,7 @@ struct Agent {
     /// From then on.
     identity: RefCell<Option<Identity>>,
     spawner: Rc<Spawner>,
+    tasks: Tasks,
 }
 
 /// Serves for as long as the guest lives. A restarted daemon simply connects again.
@@ -36,6 +38,7 @@ pub fn run(Prepared { listener, facilities, blank }: Prepared) -> io::Result<()>
             blank: Some(blank).into(),
             identity: None.into(),
             spawner: Spawner::new(facilities)?,
+            tasks: Tasks::default(),
         });
         rustix::io::ioctl_fionbio(&listener, true)?;
         let listener = sys::watch(listener, Interest::READABLE)?;
@@ -99,9 +102,10 @@ impl Agent {
                     .transpose()
                     .map_err(Error::platform)?;
             }
-            Request::Exec(command) => {
-                return exec::run(spawner, &command, channels).await.map(Response::Exit);
+            Request::Exec(exec) => {
+                return self.tasks.attach(spawner, exec, channels).await.map(Response::Exit);
             }
+            Request::Forget { number } => self.tasks.forget(number),
             Request::Upload { actor, path, name } => {
                 transfer::upload(spawner, &actor, &path, &name, channels).await?;
             }

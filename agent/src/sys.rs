@@ -83,6 +83,12 @@ pub fn signal_group(leader: Pid, signal: i32) {
     }
 }
 
+/// Signals one process.
+pub fn signal_process(pid: i32, signal: i32) {
+    // SAFETY: takes no pointers.
+    unsafe { libc::kill(pid.max(1), signal) };
+}
+
 /// A non-blocking descriptor that is readable when a child has ended.
 pub fn child_signals() -> io::Result<OwnedFd> {
     // SAFETY: the set is initialised, and the new descriptor has no other owner.

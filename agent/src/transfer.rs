@@ -70,7 +70,7 @@ async fn in_child(
 
     let feed = async move {
         if let Some(stdin) = stdin {
-            stdin.feed(&mut input).await;
+            stdin.feed(async || input.read().await).await;
         }
         std::future::pending().await
     };

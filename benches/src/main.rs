@@ -32,7 +32,7 @@ use clap::{Parser, ValueEnum, value_parser};
 #[derive(Parser)]
 struct Options {
     part: Part,
-    /// Timed starts of each contender [default: 100 containers, 10 microVMs, 5 snapshots]
+    /// Timed starts of each contender [default: 100 containers, 2000 execs, 10 microVMs, 5 snapshots]
     #[arg(long, value_parser = value_parser!(u32).range(1..))]
     samples: Option<u32>,
     /// Idle sandboxes to weigh [default: 100 containers, 8 microVMs]
@@ -50,6 +50,8 @@ struct Options {
 enum Part {
     /// Beside runc and bubblewrap
     Containers,
+    /// A command from Python, beside a local one
+    Exec,
     /// Beside QEMU's microvm; needs a working KVM
     Microvms,
     /// Of microVMs, beside QEMU's; needs a working KVM
@@ -67,6 +69,7 @@ fn main() -> Result<()> {
     let Options { samples, idle, only, .. } = options;
     match options.part {
         Part::Containers => suites::containers(&dsec, samples.unwrap_or(100), idle.unwrap_or(100)),
+        Part::Exec => suites::exec(&dsec, samples.unwrap_or(2000)),
         Part::Microvms => suites::microvms(&dsec, samples.unwrap_or(10), idle.unwrap_or(8)),
         Part::Snapshots => snapshots::run(&dsec, only, samples.unwrap_or(5)),
     }

@@ -1,6 +1,7 @@
 //! Who is compared with whom, and the targets.
 
 use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -9,6 +10,7 @@ use dsec_protocol::api::Kind;
 use crate::contenders::{Bubblewrap, Contender, Dsec, DsecClient, Qemu, Runc, Spares};
 use crate::host::{self, Settling};
 use crate::measures::{first_output, idle_memory, page_cache};
+use crate::process;
 
 /// The most of runc's time that a container may take.
 const CONTAINER_TARGET: f64 = 0.3;
@@ -26,6 +28,17 @@ pub fn containers(dsec: &Path, samples: u32, idle: u32) -> Result<()> {
         [&mut runc, &mut bubblewrap, &mut prepared, &mut unprepared];
     time_with_clients(&mut all, dsec, Kind::Container, samples, CONTAINER_TARGET, settling)?;
     idle_memory::compare(&mut all, idle, settling)
+}
+
+pub fn exec(dsec: &Path, samples: u32) -> Result<()> {
+    println!("## Commands from Python\n\n{}\n", host::describe()?);
+    let daemon = Dsec::new(dsec, Kind::Container, Spares::Default)?;
+    daemon.start_with("")?;
+    let mut python = Command::new(host::fixture("DSEC_TEST_PYTHON")?);
+    python.args(["-B", concat!(env!("CARGO_MANIFEST_DIR"), "/python/exec_round_trip.py")]);
+    python.arg(samples.to_string()).env("DSEC_HOST", format!("unix:{}", daemon.socket().display()));
+    println!("{}", process::run(&mut python)?);
+    Ok(())
 }
 
 pub fn microvms(dsec: &Path, samples: u32, idle: u32) -> Result<()> {

@@ -2,15 +2,13 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use dsec_daemon::Home;
 use dsec_guest::{IntoCallError, doctor};
-use dsec_protocol::{Client, Error, ErrorCode, Result};
+use dsec_protocol::{Address, Client, Error, Result};
 
 /// How long another daemon may take to finish starting or stopping.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(300);
@@ -48,10 +46,11 @@ pub async fn connect() -> Result<Client> {
 
 /// As [`connect`], but starts nothing.
 pub async fn connect_if_running() -> Result<Option<Client>> {
-    let named = named_socket()?;
-    let socket = named.clone().map_or_else(|| Home::from_env().map(|home| home.socket()), Ok)?;
+    let named = named_address()?;
+    let own = || Home::from_env().map(|home| Address::Unix(home.socket()));
+    let address = named.clone().map_or_else(own, Ok)?;
     loop {
-        let error = match Client::connect(&socket).await {
+        let error = match Client::connect_to(&address).await {
             Ok(client) => return Ok(Some(client)),
             Err(error) => error,
         };
@@ -66,24 +65,14 @@ pub async fn connect_if_running() -> Result<Option<Client>> {
             io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => return Ok(None),
             _ => "check DSEC_HOME",
         };
-        return Err(Error::platform(format!(
-            "cannot connect to {}: {error}; {cure}",
-            socket.display()
-        )));
+        return Err(Error::platform(format!("cannot connect to {address}: {error}; {cure}")));
     }
 }
 
-fn named_socket() -> Result<Option<PathBuf>> {
-    let Some(host) = std::env::var_os("DSEC_HOST").filter(|host| !host.is_empty()) else {
-        return Ok(None);
-    };
-    match host.as_bytes().strip_prefix(b"unix:") {
-        Some(path) => Ok(Some(Path::new(std::ffi::OsStr::from_bytes(path)).to_owned())),
-        None => Err(Error::new(
-            ErrorCode::Unsupported,
-            format!("DSEC_HOST is {host:?}; write it as unix:PATH"),
-        )),
-    }
+fn named_address() -> Result<Option<Address>> {
+    let host = std::env::var_os("DSEC_HOST").filter(|host| !host.is_empty());
+    let parsed = host.map(|host| host.to_string_lossy().parse()).transpose();
+    parsed.map_err(|error| Error::invalid(format!("DSEC_HOST: {error}")))
 }
 
 fn start_daemon(home: &Home) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use dsec_protocol::{Error, Result};
 use serde::Serialize;
@@ -50,4 +50,12 @@ pub fn age(millis_since_1970: u64) -> String {
         seconds @ 3600..86_400 => format!("{}h", seconds / 3600),
         seconds => format!("{}d", seconds / 86_400),
     }
+}
+
+/// In the largest unit that gives it exactly.
+pub fn duration(time: Duration) -> String {
+    let units = [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s")];
+    let unit = units.into_iter().find(|(millis, _)| time.as_millis().is_multiple_of(*millis));
+    let (millis, name) = unit.unwrap_or((1, "ms"));
+    format!("{}{name}", time.as_millis() / millis)
 }

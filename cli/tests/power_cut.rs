@@ -16,16 +16,24 @@ const CUTS: u32 = 2;
 
 /// Checks the snapshots in `$1`, each of which is `ID=TEXT`. Then takes more, until the power goes.
 const SCRIPT: &str = r#"
+    park='test -e /f || echo once; echo parked >>/f'
     dsec image ls | grep -q busybox || dsec image import "$0" busybox >&2
     for snapshot in $1; do
         test "$(dsec run --from "${snapshot%=*}" cat /f)" = "${snapshot#*=}"
     done
-    for id in $(dsec ls | awk '$3 == "paused" { print $1 }'); do dsec exec "$id" -- cat /f; done
+    for id in $(dsec ls | awk '$3 == "paused" { print $1 }'); do
+        # The first comes from the journal, and the second resumes it.
+        test "$(dsec exec --key k "$id" -- sh -c "$park")" = once
+        dsec exec "$id" -- cat /f
+    done
+    for id in $(dsec ls | awk '$3 == "failed" { print $1 }'); do
+        dsec exec "$id" -- true 2>&1 | grep -q 'is lost'
+    done
     echo checked
 
     create() { dsec create --image busybox --memory 128M --disk 16M --kind "$1"; }
     vm=$(create microvm) container=$(create container) parked=$(create microvm)
-    dsec exec "$parked" -- sh -c 'echo parked >/f'
+    dsec exec --key k "$parked" -- sh -c "$park" >/dev/null
     dsec pause "$parked"
     while :; do
         for id in "$vm" "$container"; do
@@ -50,8 +58,8 @@ fn no_acknowledged_snapshot_is_lost() {
 
     let (mut acknowledged, mut rng) = (String::new(), fastrand::Rng::with_seed(1));
     for cut in 0..=CUTS {
-        let mut lab = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../lab/run"));
-        lab.env("DSEC_LAB_DISK", &disk).env_remove("DSEC_HOME").env_remove("DSEC_HOST");
+        let mut lab = support::lab();
+        lab.env("DSEC_LAB_DISK", &disk);
         let mut lab =
             lab.args(["bash", "-ec", SCRIPT]).arg(image.path()).arg(&acknowledged).start();
         lab.expect(if cut == 0 { "checked\n" } else { "parked\nchecked\n" });

@@ -1,15 +1,20 @@
 //! `dsecd.toml`.
 
 use std::path::PathBuf;
+use std::time::Duration;
 use std::{fs, io};
 
 use dsec_protocol::api::Kind;
-use dsec_protocol::{ByteSize, Error, Result};
-use serde::Deserialize;
+use dsec_protocol::{Address, ByteSize, Error, Result, parse_duration};
+use serde::{Deserialize, Deserializer, de};
 
 use crate::Home;
 
 const MAX_SPARES: usize = 1024;
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+/// Several times the input and output that can be on their way through a journal.
+const MIN_JOURNAL: ByteSize = ByteSize::mib(8);
 
 /// The operator's settings.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
@@ -29,6 +34,19 @@ pub struct Config {
     pub spares: usize,
     /// Whether a cold restore loads the pages that earlier ones waited for.
     pub prefetch: bool,
+    /// Where to listen, besides the socket in the state directory.
+    pub listen: Vec<Address>,
+    /// The idle timeout for creates that name none. Zero is never.
+    #[serde(deserialize_with = "duration")]
+    pub idle_timeout: Duration,
+    /// How long a sandbox may stay paused.
+    #[serde(deserialize_with = "duration")]
+    pub pause_retention: Duration,
+    /// The most that a sandbox's journal holds.
+    pub journal_size: ByteSize,
+    /// How long that is kept once the sandbox is removed.
+    #[serde(deserialize_with = "duration")]
+    pub journal_retention: Duration,
 }
 
 impl Default for Config {
@@ -40,6 +58,11 @@ impl Default for Config {
             layer_window: ByteSize::gib(4),
             spares: 2,
             prefetch: true,
+            listen: Vec::new(),
+            idle_timeout: DAY,
+            pause_retention: 7 * DAY,
+            journal_size: ByteSize::mib(256),
+            journal_retention: DAY,
         }
     }
 }
@@ -58,6 +81,11 @@ impl Config {
         };
         let mut config = config
             .map_err(|why| Error::invalid(format!("cannot use {}: {why}", path.display())))?;
+        for address in &mut config.listen {
+            if let Address::Unix(path) = address {
+                *path = home.path().join(&*path);
+            }
+        }
         config.kernel = match std::env::var_os("DSEC_KERNEL").filter(|path| !path.is_empty()) {
             Some(kernel) => std::path::absolute(kernel).ok(),
             None => config.kernel.map(|kernel| home.path().join(kernel)),
@@ -79,8 +107,22 @@ impl Config {
         if config.spares > MAX_SPARES {
             return Err(format!("spares is {}; use 0 to {MAX_SPARES}", config.spares));
         }
+        if config.journal_size < MIN_JOURNAL {
+            return Err(format!(
+                "journal_size is {}; use {MIN_JOURNAL} or more",
+                config.journal_size
+            ));
+        }
+        if config.pause_retention.is_zero() {
+            return Err("pause_retention is zero, so no sandbox would survive a pause".to_owned());
+        }
         Ok(config)
     }
+}
+
+fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Duration, D::Error> {
+    let example = |_| de::Error::custom("write a duration in quotes, such as \"30m\"");
+    parse_duration(&String::deserialize(deserializer).map_err(example)?).map_err(de::Error::custom)
 }
 
 #[cfg(test)]

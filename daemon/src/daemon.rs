@@ -7,15 +7,17 @@ use std::time::Duration;
 use dsec_guest::{Factory, IntoCallError, Settings, blocking, doctor};
 use dsec_layerfs::Store;
 use dsec_protocol::api::Response;
-use dsec_protocol::{ByteSize, Result};
+use dsec_protocol::{Address, ByteSize, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 
 use crate::admission::Gate;
 use crate::calls::{Service, Shutdown};
 use crate::images::Images;
+use crate::jobs::Jobs;
+use crate::listener::Listener;
 use crate::sandboxes::Sandboxes;
 use crate::{Config, HomeLock};
 
@@ -24,13 +26,16 @@ const TIDY_EVERY: Duration = Duration::from_secs(60);
 /// A burst of removals is followed by one sweep, not one each.
 const SWEEP_DELAY: Duration = Duration::from_secs(1);
 
+/// Journals are kept for up to this much longer than is promised, or for twice as long if that is less.
+const FORGET_EVERY: Duration = Duration::from_secs(600);
+
 /// Accepting fails when descriptors run out, and would fail again at once.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
 /// A daemon that is listening.
 pub struct Daemon {
-    lock: HomeLock,
-    listener: UnixListener,
+    _lock: HomeLock,
+    listeners: Vec<Listener>,
     service: Arc<Service>,
     shutdowns: mpsc::UnboundedReceiver<Shutdown>,
 }
@@ -45,9 +50,9 @@ impl Daemon {
         let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 
         let home = lock.home.clone();
-        let Config { memory_budget, default_kind, kernel, layer_window, spares, prefetch } = config;
-        let settings =
-            Settings { home: home.path().to_owned(), kernel, layer_window, spares, prefetch };
+        let Config { memory_budget, default_kind, layer_window, spares, prefetch, .. } = config;
+        let (home_path, kernel) = (home.path().to_owned(), config.kernel.clone());
+        let settings = Settings { home: home_path, kernel, layer_window, spares, prefetch };
         let (store, factory) = blocking(move || {
             let store = Store::open(&settings.home.join("store")).or_fail()?;
             Factory::open(&settings, &store).map(|factory| (store, factory))
@@ -58,28 +63,36 @@ impl Daemon {
         let images = Images::new(store, factory.clone());
         let gate = Gate::new(factory.clone(), memory_budget);
         let listen = async {
+            let others = config.listen.iter().map(|address| Listener::bind(address).or_fail());
+            let mut listeners = others.collect::<Result<Vec<_>>>()?;
             let sandboxes =
-                Sandboxes::adopt(home.clone(), factory.clone(), images.clone(), gate).await?;
-            // With the lock held, a socket that is there is a dead daemon's.
+                Sandboxes::adopt(home.clone(), &config, factory.clone(), images.clone(), gate)
+                    .await?;
+            let jobs = Jobs::adopt(&home, sandboxes.clone())?;
+            // With the lock held, whatever is there is a dead daemon's.
             let _ = fs::remove_file(home.socket());
-            Ok((sandboxes, UnixListener::bind(home.socket()).map_err(home.unusable()).or_fail()?))
+            listeners.push(Listener::bind(&Address::Unix(home.socket())).or_fail()?);
+            Ok((sandboxes, jobs, listeners))
         };
-        let (sandboxes, listener) = match listen.await {
+        let (sandboxes, jobs, listeners) = match listen.await {
             Ok(listening) => listening,
             Err(error) => return factory.close().await.and(Err(error)),
         };
         let (shutdown, shutdowns) = mpsc::unbounded_channel();
-        let service = Service { factory, sandboxes, images, default_kind, memory_budget, shutdown };
+        let service =
+            Service { factory, sandboxes, jobs, images, default_kind, memory_budget, shutdown };
         tracing::info!(socket = %home.socket().display(), %memory_budget, "listening");
-        Ok(Self { lock, listener, service: Arc::new(service), shutdowns })
+        Ok(Self { _lock: lock, listeners, service: Arc::new(service), shutdowns })
     }
 
     /// Serves until a client asks it to stop, or until `SIGTERM` or `SIGINT`.
     pub async fn serve(mut self) -> Result<()> {
         let mut terminate = signal(SignalKind::terminate()).or_fail()?;
         let mut interrupt = signal(SignalKind::interrupt()).or_fail()?;
+        let mut accepting: JoinSet<_> =
+            self.listeners.into_iter().map(|it| accept(it, self.service.clone())).collect();
         let shutdown = tokio::select! {
-            never = accept(&self.listener, &self.service) => match never {},
+            never = forget(&self.service.sandboxes) => match never {},
             never = tidy(&self.service) => match never {},
             never = sweep(&self.service.sandboxes) => match never {},
             shutdown = self.shutdowns.recv() => shutdown,
@@ -87,8 +100,7 @@ impl Daemon {
             _ = interrupt.recv() => None,
         };
 
-        let _ = fs::remove_file(self.lock.home.socket());
-        drop(self.listener);
+        accepting.shutdown().await;
         let destroy = shutdown.as_ref().is_some_and(|shutdown| shutdown.destroy);
         tracing::info!(destroy, "stopping");
         self.service.images.close().await;
@@ -101,10 +113,10 @@ impl Daemon {
     }
 }
 
-async fn accept(listener: &UnixListener, service: &Arc<Service>) -> std::convert::Infallible {
+async fn accept(listener: Listener, service: Arc<Service>) -> std::convert::Infallible {
     loop {
         match listener.accept().await {
-            Ok((connection, _)) => drop(tokio::spawn(service.clone().serve(connection))),
+            Ok(connection) => service.clone().spawn_serving(connection),
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a connection");
                 tokio::time::sleep(ACCEPT_BACKOFF).await;
@@ -127,5 +139,15 @@ async fn sweep(sandboxes: &Arc<Sandboxes>) -> std::convert::Infallible {
         let _ = tokio::time::timeout(TIDY_EVERY, sandboxes.litter.notified()).await;
         tokio::time::sleep(SWEEP_DELAY).await;
         sandboxes.sweep().await;
+    }
+}
+
+async fn forget(sandboxes: &Arc<Sandboxes>) -> std::convert::Infallible {
+    let retention = Some(sandboxes.journal_retention()).filter(|it| !it.is_zero());
+    loop {
+        tokio::time::sleep(retention.unwrap_or(FORGET_EVERY).clamp(SWEEP_DELAY, FORGET_EVERY))
+            .await;
+        let sandboxes = sandboxes.clone();
+        let _ = tokio::task::spawn_blocking(move || sandboxes.forget_old()).await;
     }
 }

@@ -4,11 +4,12 @@
 //!
 //! - [`Home`], [`Config`]: the state directory, and the settings in it.
 //! - [`Daemon`]: start, serve, stop.
-//! - `calls`: from a request to the module that answers it.
+//! - `listener`, `calls`: from a request to the module that answers it.
 //! - `sandboxes`: their life cycle, and their snapshots.
 //! - `records`: what the next daemon must know, as files.
 //! - `admission`: the line in front of create, under the scheduler's policy.
-//! - `relay`: commands and files, between a client and an agent.
+//! - `journal`: each sandbox's calls and results.
+//! - `jobs`: sandboxes by label, and leases.
 //! - `images`: the store's images as calls.
 #![forbid(unsafe_code)]
 
@@ -18,8 +19,10 @@ mod config;
 mod daemon;
 mod home;
 mod images;
+mod jobs;
+mod journal;
+mod listener;
 mod records;
-mod relay;
 mod sandboxes;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use dsec_guest::IntoCallError;
 use dsec_protocol::{Error, ErrorCode, Result};
@@ -58,34 +59,68 @@ impl<R: Serialize + DeserializeOwned> Records<R> {
         for entry in fs::read_dir(&self.0).map_err(failed("list", &self.0)).or_fail()? {
             let path = entry.or_fail()?.path();
             let json = fs::read(&path).map_err(failed("read", &path)).or_fail()?;
-            // A record that was never flushed comes back from a power cut empty, or as zeros.
-            if path.extension().is_some_and(|it| it == "partial")
-                || json.iter().all(|byte| *byte == 0)
-            {
+            if path.extension().is_some_and(|it| it == "partial") || is_unfinished(&json) {
                 tracing::warn!(?path, "deleting an unfinished record");
                 fs::remove_file(&path).map_err(failed("delete", &path)).or_fail()?;
                 continue;
             }
-            let damaged = |error| {
-                Error::platform(format!(
-                    "{} is damaged ({error}); mend or delete it",
-                    path.display()
-                ))
-            };
-            if serde_json::from_slice::<Versioned<IgnoredAny>>(&json).map_err(damaged)?.version
-                > VERSION
-            {
-                let message = format!("{} is from a newer dsec; upgrade this one", path.display());
-                return Err(Error::new(ErrorCode::Unsupported, message));
-            }
-            records.push(serde_json::from_slice::<Versioned<R>>(&json).map_err(damaged)?.record);
+            records.push(parse(&path, &json)?);
         }
         Ok(records)
+    }
+
+    pub fn has(&self, id: &str) -> bool {
+        self.path(id).exists()
+    }
+
+    pub fn get(&self, id: &str) -> Result<Option<R>> {
+        let path = self.path(id);
+        match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Ok(json) if is_unfinished(&json) => Ok(None),
+            json => parse(&path, &json.map_err(failed("read", &path)).or_fail()?).map(Some),
+        }
+    }
+
+    /// The ids of the records that were saved longer than `age` ago.
+    pub fn older_than(&self, age: Duration) -> impl Iterator<Item = String> {
+        fs::read_dir(&self.0).into_iter().flatten().filter_map(move |entry| {
+            let entry = entry.ok()?;
+            let is_old = entry.metadata().ok()?.modified().ok()?.elapsed().ok()? > age;
+            Some(entry.file_name().to_str()?.strip_suffix(".json").filter(|_| is_old)?.to_owned())
+        })
     }
 
     fn path(&self, id: &str) -> PathBuf {
         self.0.join(format!("{id}.json"))
     }
+}
+
+/// An id for the record of something that a user has named, whatever the name holds.
+pub fn file_name(name: &str) -> String {
+    blake3::hash(name.as_bytes()).to_hex()[..32].to_owned()
+}
+
+/// The time as records hold it.
+pub fn now_ms() -> u64 {
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    now.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+/// A record that was never flushed comes back from a power cut empty, or as zeros.
+fn is_unfinished(json: &[u8]) -> bool {
+    json.iter().all(|byte| *byte == 0)
+}
+
+fn parse<R: DeserializeOwned>(path: &Path, json: &[u8]) -> Result<R> {
+    let damaged = |error| {
+        Error::platform(format!("{} is damaged ({error}); mend or delete it", path.display()))
+    };
+    if serde_json::from_slice::<Versioned<IgnoredAny>>(json).map_err(damaged)?.version > VERSION {
+        let message = format!("{} is from a newer dsec; upgrade this one", path.display());
+        return Err(Error::new(ErrorCode::Unsupported, message));
+    }
+    Ok(serde_json::from_slice::<Versioned<R>>(json).map_err(damaged)?.record)
 }
 
 fn failed(action: &str, path: &Path) -> impl FnOnce(io::Error) -> io::Error {

@@ -4,10 +4,13 @@
 //! There it stays while its owner lists it, or while any guest or later checkpoint needs it.
 
 use std::collections::{BTreeSet, HashMap};
+use std::fs::{self, File};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, RwLock, Weak};
 
+use dsec_agent::context::Context;
 use dsec_layerfs::Store;
-use dsec_protocol::{ByteSize, Error, Result};
+use dsec_protocol::{ByteSize, Error, ErrorCode, Result};
 use dsec_snapshot::{Snapshot, WorkingSet};
 
 use crate::origin::Origin;
@@ -44,14 +47,31 @@ impl Checkpoint {
 /// The checkpoints of one store. Every method blocks.
 pub struct Checkpoints {
     store: Store,
+    /// Has a file for each that guests run from, and that is not in the store yet.
+    spool: PathBuf,
     held: Mutex<HashMap<String, Weak<Origin>>>,
     /// Keeps a checkpoint from being opened while it is being removed.
     sweeping: RwLock<()>,
 }
 
 impl Checkpoints {
-    pub(crate) fn new(store: Store) -> Self {
-        Self { store, held: Mutex::default(), sweeping: RwLock::default() }
+    /// First finishes the work that an earlier daemon has left in `spool`.
+    pub(crate) fn recover(store: Store, spool: PathBuf) -> Result<Self> {
+        fs::create_dir_all(&spool).cannot("make the spool").or_fail()?;
+        for entry in fs::read_dir(&spool).cannot("list the spool").or_fail()? {
+            let (path, name) = entry.map(|it| (it.path(), it.file_name())).or_fail()?;
+            let (file, name) = (File::open(&path).or_fail()?, name.to_string_lossy());
+            let stored =
+                Snapshot::unspool(&file, &name, &spool).and_then(|it| it.persist(&store, &name));
+            match stored.or_fail() {
+                // The next daemon may find room.
+                Err(error) if error.code == ErrorCode::AtCapacity => continue,
+                Err(error) => tracing::warn!(%error, "discarding a fork's checkpoint"),
+                Ok(()) => {}
+            }
+            fs::remove_file(path).cannot("clear the spool").or_fail()?;
+        }
+        Ok(Self { store, spool, held: Mutex::default(), sweeping: RwLock::default() })
     }
 
     pub(crate) fn store(&self) -> &Store {
@@ -69,9 +89,21 @@ impl Checkpoints {
         self.add(checkpoint.0.snapshot.clone(), checkpoint.0.clone())
     }
 
+    /// Makes `checkpoint` survive the daemon, without waiting for the disk.
+    pub fn spool(&self, checkpoint: &Checkpoint) -> Result<()> {
+        if checkpoint.is_stored() {
+            return Ok(());
+        }
+        let path = self.spool.join(&checkpoint.0.name);
+        let file = File::create(&path).cannot("set a snapshot aside").or_fail()?;
+        checkpoint.0.snapshot.spool(&file).or_fail().inspect_err(|_| drop(fs::remove_file(path)))
+    }
+
     /// Writes `checkpoint` to the store. Once this returns, it survives a power cut.
     pub fn persist(&self, checkpoint: &Checkpoint) -> Result<()> {
-        checkpoint.0.persist(&self.store)
+        checkpoint.0.persist(&self.store)?;
+        let _ = fs::remove_file(self.spool.join(&checkpoint.0.name));
+        Ok(())
     }
 
     /// The checkpoint `id`. One that is damaged, or from a newer version, is refused.

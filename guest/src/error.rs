@@ -13,13 +13,18 @@ pub trait IntoCallError<T> {
 
 impl<T> IntoCallError<T> for io::Result<T> {
     fn or_fail(self) -> Result<T> {
-        self.map_err(|error| match error.kind() {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Error::new(
-                ErrorCode::AtCapacity,
-                format!("{error}; free some space on the disk that holds DSEC_HOME"),
-            ),
-            _ => Error::platform(error),
-        })
+        self.map_err(host_failure)
+    }
+}
+
+/// The error for a call that the host has failed.
+pub fn host_failure(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Error::new(
+            ErrorCode::AtCapacity,
+            format!("{error}; free some space on the disk that holds DSEC_HOME"),
+        ),
+        _ => Error::platform(error),
     }
 }
 
@@ -42,6 +47,9 @@ impl<T> IntoCallError<T> for dsec_snapshot::Result<T> {
         self.or_else(|error| match error {
             dsec_snapshot::Error::Store(cause) if cause.kind() == ErrorKind::NoSpace => {
                 Err(cause).or_fail()
+            }
+            dsec_snapshot::Error::Io { ref cause, .. } => {
+                Err(host_failure(io::Error::new(cause.kind(), error.to_string())))
             }
             error => Err(Error::platform(error)),
         })

@@ -34,7 +34,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use backend::capabilities;
 pub use checkpoint::{Checkpoint, Checkpoints};
 pub use dsec_agent::api as agent;
-pub use error::{IntoCallError, blocking};
+pub use error::{IntoCallError, blocking, host_failure};
 pub use factory::{Blueprint, Factory, OpenLayer, Settings};
 pub use guest::{Afterwards, Guest, Handle};
 pub use jail::{LAUNCHER_NAME, launcher_main};

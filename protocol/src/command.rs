@@ -13,12 +13,25 @@ use crate::{ByteSize, Error, Result};
 /// How much of each output stream a command delivers unless it asks otherwise.
 pub const DEFAULT_MAX_OUTPUT: ByteSize = ByteSize::mib(64);
 
+const MAX_SESSION_NAME: usize = 128;
+
+/// Twice what Linux takes as a program's arguments and environment, unless it is told otherwise.
+const MAX_COMMAND_BYTES: usize = 4 << 20;
+
 /// A command to run. What it leaves unset comes from the sandbox, and then from the image.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Command {
     /// What to run.
     pub program: Program,
+    /// Runs it in the sandbox's shell of this name, which keeps its directory, variables and
+    /// functions for the next. If there is none, one starts, and only then do `env`, `user`, `workdir`
+    /// and `login` count. It has no input or terminal, and its timeout spares the shell.
+    #[serde(default)]
+    pub session: Option<String>,
+    /// Has the shell of a script or a session read the profiles first.
+    #[serde(default)]
+    pub login: bool,
     /// Variables to add to the environment.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
@@ -70,6 +83,8 @@ impl Command {
     fn new(program: Program) -> Self {
         Self {
             program,
+            session: None,
+            login: false,
             env: BTreeMap::new(),
             user: None,
             workdir: None,
@@ -100,9 +115,24 @@ impl Command {
         };
         texts
             .extend(self.env.values().chain(&self.user).chain(&self.workdir).map(String::as_bytes));
+        if texts.iter().map(|text| text.len()).sum::<usize>() > MAX_COMMAND_BYTES {
+            return Err(Error::invalid("the command is longer than 4 MiB; copy it in as a file"));
+        }
         if texts.iter().any(|text| text.contains(&0)) {
             return Err(Error::invalid(
                 "a command's arguments, environment, user and directory cannot hold a NUL byte",
+            ));
+        }
+        if let Some(name) = &self.session {
+            crate::api::check_label("a session's name", name, MAX_SESSION_NAME)?;
+            if self.stdin || self.terminal.is_some() {
+                return Err(Error::invalid(
+                    "a command in a session has no input and no terminal; run it outside one",
+                ));
+            }
+        } else if self.login && matches!(self.program, Program::Argv(_)) {
+            return Err(Error::invalid(
+                "only a shell reads profiles; give a script, or leave out login",
             ));
         }
         if self.timeout_ms == Some(0) {
@@ -157,8 +187,14 @@ pub struct Exit {
     pub truncated: Truncated,
     /// How long it ran, in microseconds. This is the time that its timeout counts.
     pub duration_us: u64,
-    /// How long, besides, its output waited for the caller, or its sandbox stood still for a snapshot.
+    /// How long, besides, its output waited for the caller, or its sandbox stood still.
     pub stalled_us: u64,
+    /// Whether its session's shell ended with it. The session's next command starts a new one.
+    #[serde(default)]
+    pub shell_ended: bool,
+    /// Whether it had ended before this call, so that all of it came from the journal.
+    #[serde(default)]
+    pub recorded: bool,
 }
 
 impl Exit {
@@ -170,7 +206,14 @@ impl Exit {
         stalled: Duration,
     ) -> Self {
         let micros = |time: Duration| time.as_micros().try_into().unwrap_or(u64::MAX);
-        Self { outcome, truncated, duration_us: micros(duration), stalled_us: micros(stalled) }
+        Self {
+            outcome,
+            truncated,
+            duration_us: micros(duration),
+            stalled_us: micros(stalled),
+            shell_ended: false,
+            recorded: false,
+        }
     }
 }
 
@@ -195,6 +238,17 @@ pub enum Outcome {
         /// Which one.
         limit: Limit,
     },
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exited { exit_code } => write!(f, "exit {exit_code}"),
+            Self::Signalled { signal } => write!(f, "signal {signal}"),
+            Self::TimedOut => write!(f, "timed out"),
+            Self::Limit { limit } => write!(f, "{limit} limit"),
+        }
+    }
 }
 
 /// A limit that can end a command.

@@ -36,6 +36,12 @@ pub enum ErrorCode {
     AtCapacity,
     /// The workload destroyed its own sandbox.
     SandboxBroken,
+    /// The key was used for another call.
+    KeyConflict,
+    /// The call has happened, and the journal no longer has what it gave.
+    Evicted,
+    /// The daemon is stopping. The next one can take the call.
+    Unavailable,
     /// DSec or its host failed. Codes from a newer peer read as this one, so that they can never
     /// be blamed on the workload.
     #[serde(other)]
@@ -70,6 +76,11 @@ impl Error {
     /// An [`ErrorCode::Platform`] error.
     pub fn platform(message: impl Display) -> Self {
         Self::new(ErrorCode::Platform, message)
+    }
+
+    /// Whether it says nothing of the call itself, so that another try may go otherwise.
+    pub fn is_passing(&self) -> bool {
+        matches!(self.code, ErrorCode::AtCapacity | ErrorCode::Unavailable | ErrorCode::Platform)
     }
 
     /// The same error, for a call that got as far as `progress`.

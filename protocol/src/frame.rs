@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 /// The largest frame body. A listing of 32,000 sandboxes needs about half of it.
-pub const MAX_FRAME: usize = 16 << 20;
+pub const MAX_FRAME: usize = 32 << 20;
 
 /// Far deeper than any message, and far shallower than any stack.
 const MAX_NESTING: usize = 32;

@@ -7,9 +7,10 @@
 //! - [`mux`]: many calls, with flow-controlled streams, on one connection. The daemon speaks to
 //!   its guests' agents through it too.
 //! - [`tree`]: files and directory trees as a stream.
-//! - [`Client`]: the calls as methods.
+//! - [`Client`]: the calls as methods, to the daemon at an [`Address`].
 #![forbid(unsafe_code)]
 
+mod address;
 pub mod api;
 mod client;
 mod command;
@@ -20,7 +21,8 @@ pub mod mux;
 pub mod tree;
 mod units;
 
-pub use client::{Client, Output};
+pub use address::Address;
+pub use client::{Client, Items, Output};
 pub use command::{
     Command, Control, DEFAULT_MAX_OUTPUT, Exit, Limit, Outcome, Program, Truncated, WindowSize,
     check_env_name,

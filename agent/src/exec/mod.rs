@@ -7,77 +7,82 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use dsec_protocol::mux::{Channels, Input, Stream};
-use dsec_protocol::{Command, Control, Error, Exit, Outcome, Progress, Result, Truncated};
-use rustix::process::WaitStatus;
+use dsec_protocol::mux::Stream;
+use dsec_protocol::{Command, Control, Error, Exit, Outcome, Result, Truncated};
 use tokio::sync::{Notify, mpsc, watch};
-pub use verdict::limit_behind;
+pub use verdict::{Ending, judge, limit_behind, not_started};
 
 use crate::api::Actor;
 use crate::process::{Child, ParentEnds, Spawner, program};
-use crate::streams::{Clock, End};
+use crate::streams::{Backlog, Clock, End};
 
 /// Sent by the caller, these ask for the command's end and not just for its attention.
-const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+pub const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 
 /// Twice: the first only hands over a line that has no newline.
 const TERMINAL_END_OF_FILE: &[u8] = b"\x04\x04";
 
+/// A command's side of the calls that are attached to it.
+pub struct Streams<'a> {
+    pub input: mpsc::Receiver<Vec<u8>>,
+    pub controls: mpsc::Receiver<Control>,
+    pub output: &'a Backlog,
+}
+
 /// Tells of each output stream that the caller has closed it.
 #[derive(Default)]
-struct Unwanted([Notify; 2]);
+pub struct Unwanted([Notify; 2]);
 
 impl Unwanted {
-    fn of(&self, stream: Stream) -> &Notify {
+    pub fn of(&self, stream: Stream) -> &Notify {
         &self.0[usize::from(stream == Stream::Stderr)]
     }
 }
 
-pub async fn run(spawner: &Spawner, command: &Command, channels: Channels) -> Result<Exit> {
-    let Channels { input, controls, output } = channels;
+pub async fn run(spawner: &Spawner, command: &Command, streams: Streams<'_>) -> Result<Exit> {
+    let Streams { input, controls, output } = streams;
     let (clock, memory_before) = (Clock::start(&spawner.freezes), spawner.memory_tally());
     let (ParentEnds { stdin, stdout, stderr }, mut child) = match spawn(spawner, command) {
         Ok(spawned) => spawned,
-        Err(error) => {
-            let limit = limit_behind(&error)
-                .ok_or_else(|| Error::platform(format!("cannot start the command: {error}")))?;
-            return Ok(Exit::new(
-                Outcome::Limit { limit },
-                Truncated::default(),
-                Duration::ZERO,
-                Duration::ZERO,
-            ));
-        }
+        Err(error) => return not_started(&error),
     };
 
     let (stdout, unwanted) = (Rc::new(stdout), Unwanted::default());
     let terminal = command.terminal.map(|_| stdout.clone());
-    let has_ended = watch::Sender::new(false);
-    let supervised = async {
+    let verdict = async {
         let ending = tokio::select! {
             ending = supervise(&mut child, timeout(command, &clock), controls, terminal.as_deref(), &unwanted) => ending,
             never = feed(stdin, input, command) => match never {},
         };
+        match child.set_up_failure() {
+            Some(failure) => Err(Error::platform(format!("cannot start the command: {failure}"))),
+            None => judge(ending, || spawner.memory_tally().starvation_since(memory_before)),
+        }
+    };
+    let ends = [Some(stdout), stderr.map(Rc::new)];
+    forward_until(verdict, ends, &unwanted, (output, command.output_limit()), &clock).await
+}
+
+/// Passes up to `limit` of each of the `ends` to `output`, until the command has its `verdict`.
+pub async fn forward_until(
+    verdict: impl Future<Output = Result<Outcome>>,
+    [stdout, stderr]: [Option<Rc<End>>; 2],
+    unwanted: &Unwanted,
+    (output, limit): (&Backlog, u64),
+    clock: &Clock<'_>,
+) -> Result<Exit> {
+    let has_ended = watch::Sender::new(false);
+    let judged = async {
+        let outcome = verdict.await;
         has_ended.send_replace(true);
-        // The verdict is settled now, however long the caller takes to read the output.
-        let starvation = || spawner.memory_tally().starvation_since(memory_before);
-        let outcome = match (ending, child.set_up_failure()) {
-            (_, Some(failure)) => {
-                Err(Error::platform(format!("cannot start the command: {failure}")))
-            }
-            (Ok(status), None) => verdict::judge(status, starvation),
-            (Err(error), None) => {
-                Err(Error::platform(format!("lost track of the command: {error}"))
-                    .with_progress(Progress::Unknown))
-            }
-        };
+        // All is settled now, however long the caller takes to read the output.
         (outcome, clock.read())
     };
     let forward = async |end: Option<Rc<End>>, stream| {
         let ended = async { has_ended.subscribe().wait_for(|ended| *ended).await.is_ok() };
         let Some(end) = end else { return 0 };
         tokio::select! {
-            left_out = end.forward(stream, &output, command.output_limit(), &clock, ended) => {
+            left_out = end.forward(stream, output, limit, clock, ended) => {
                 end.discard_rest();
                 left_out
             }
@@ -85,15 +90,12 @@ pub async fn run(spawner: &Spawner, command: &Command, channels: Channels) -> Re
             () = unwanted.of(stream).notified() => 0,
         }
     };
-    let ((outcome, (duration, stalled)), stdout_cut, stderr_cut) = tokio::join!(
-        supervised,
-        forward(Some(stdout), Stream::Stdout),
-        forward(stderr.map(Rc::new), Stream::Stderr),
-    );
-    Ok(Exit::new(outcome?, Truncated { stdout: stdout_cut, stderr: stderr_cut }, duration, stalled))
+    let ((outcome, (duration, stalled)), stdout, stderr) =
+        tokio::join!(judged, forward(stdout, Stream::Stdout), forward(stderr, Stream::Stderr));
+    Ok(Exit::new(outcome?, Truncated { stdout, stderr }, duration, stalled))
 }
 
-fn spawn<'a>(spawner: &'a Spawner, command: &Command) -> io::Result<(ParentEnds, Child<'a>)> {
+fn spawn(spawner: &Spawner, command: &Command) -> io::Result<(ParentEnds, Child)> {
     let (ours, theirs) = match command.terminal {
         Some(size) => spawner.terminal(size)?,
         None => spawner.pipes(command.stdin)?,
@@ -103,16 +105,20 @@ fn spawn<'a>(spawner: &'a Spawner, command: &Command) -> io::Result<(ParentEnds,
     Ok((ours, child))
 }
 
-async fn timeout(command: &Command, clock: &Clock<'_>) {
+pub async fn timeout(command: &Command, clock: &Clock<'_>) {
     match command.timeout_ms {
         Some(millis) => clock.reach(Duration::from_millis(millis)).await,
         None => pending().await,
     }
 }
 
-async fn feed(stdin: Option<End>, mut input: Input, command: &Command) -> std::convert::Infallible {
+async fn feed(
+    stdin: Option<End>,
+    mut input: mpsc::Receiver<Vec<u8>>,
+    command: &Command,
+) -> std::convert::Infallible {
     if let Some(stdin) = stdin.filter(|_| command.stdin) {
-        stdin.feed(&mut input).await;
+        stdin.feed(async || input.recv().await).await;
         if stdin.is_reading_lines() {
             let _ = stdin.write(TERMINAL_END_OF_FILE).await;
         }
@@ -120,14 +126,14 @@ async fn feed(stdin: Option<End>, mut input: Input, command: &Command) -> std::c
     pending().await
 }
 
-/// Obeys the caller until the command ends. Returns `None` if it timed out.
+/// Obeys the caller until the command ends.
 async fn supervise(
-    child: &mut Child<'_>,
+    child: &mut Child,
     timeout: impl Future<Output = ()>,
     mut controls: mpsc::Receiver<Control>,
     terminal: Option<&End>,
     unwanted: &Unwanted,
-) -> io::Result<Option<WaitStatus>> {
+) -> io::Result<Ending> {
     let mut timeout = std::pin::pin!(timeout);
     let mut asked_to_end = false;
     let status = loop {
@@ -154,5 +160,5 @@ async fn supervise(
     if asked_to_end || status.is_none() {
         child.kill_all().await?;
     }
-    Ok(status)
+    Ok(status.map_or(Ending::TimedOut, Ending::from))
 }

@@ -1,8 +1,9 @@
 //! Whose doing a command's end was.
 
 use std::io;
+use std::time::Duration;
 
-use dsec_protocol::{Error, Limit, Outcome, Progress, Result};
+use dsec_protocol::{Error, Exit, Limit, Outcome, Progress, Result, Truncated};
 use rustix::process::WaitStatus;
 
 use crate::process::Starvation;
@@ -17,14 +18,42 @@ pub fn limit_behind(error: &io::Error) -> Option<Limit> {
     }
 }
 
-/// Judges a command that ended with `status`, or without one timed out.
+/// What ended a command, before the question of whose doing that was.
+#[derive(Clone, Copy)]
+pub enum Ending {
+    Exited(i32),
+    Signalled(i32),
+    TimedOut,
+}
+
+impl From<WaitStatus> for Ending {
+    fn from(status: WaitStatus) -> Self {
+        let exited = || Self::Exited(status.exit_status().unwrap_or(i32::MAX));
+        status.terminating_signal().map_or_else(exited, Self::Signalled)
+    }
+}
+
+/// The result of a command that `error` kept from starting.
+pub fn not_started(error: &io::Error) -> Result<Exit> {
+    let limit = limit_behind(error)
+        .ok_or_else(|| Error::platform(format!("cannot start the command: {error}")))?;
+    Ok(Exit::new(Outcome::Limit { limit }, Truncated::default(), Duration::ZERO, Duration::ZERO))
+}
+
 pub fn judge(
-    status: Option<WaitStatus>,
+    ending: io::Result<Ending>,
     starvation: impl FnOnce() -> Option<Starvation>,
 ) -> Result<Outcome> {
     let byte = |number: i32| u8::try_from(number).unwrap_or(u8::MAX);
-    let (signal, code) =
-        status.map_or((None, None), |it| (it.terminating_signal(), it.exit_status()));
+    let (signal, code) = match ending {
+        Ok(Ending::Exited(code)) => (None, Some(code)),
+        Ok(Ending::Signalled(signal)) => (Some(signal), None),
+        Ok(Ending::TimedOut) => (None, None),
+        Err(error) => {
+            let lost = Error::platform(format!("lost track of the command: {error}"));
+            return Err(lost.with_progress(Progress::Unknown));
+        }
+    };
     if code == Some(0) {
         return Ok(Outcome::Exited { exit_code: 0 });
     }

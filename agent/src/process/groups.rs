@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, unlinkat};
@@ -26,14 +27,14 @@ pub struct Groups {
 }
 
 impl Groups {
-    pub fn new(parent: OwnedFd) -> io::Result<Self> {
-        let groups = Self { parent, last: Cell::new(0), released: RefCell::default() };
+    pub fn new(parent: OwnedFd) -> io::Result<Rc<Self>> {
+        let groups = Rc::new(Self { parent, last: Cell::new(0), released: RefCell::default() });
         drop(groups.take()?);
         Ok(groups)
     }
 
     /// An empty group.
-    pub fn take(&self) -> io::Result<Group<'_>> {
+    pub fn take(self: &Rc<Self>) -> io::Result<Group> {
         let number = match self.reuse()? {
             Some(number) => number,
             None => {
@@ -43,7 +44,7 @@ impl Groups {
             }
         };
         let directory = self.open(number, "", OFlags::DIRECTORY)?;
-        Ok(Group { groups: self, number, directory, killed: false })
+        Ok(Group { groups: self.clone(), number, directory, killed: false })
     }
 
     pub fn set_frozen(&self, frozen: bool) -> io::Result<()> {
@@ -79,14 +80,19 @@ fn is_empty(events: &OwnedFd) -> io::Result<bool> {
     Ok(text.starts_with(b"populated 0"))
 }
 
-pub struct Group<'a> {
-    groups: &'a Groups,
+pub struct Group {
+    groups: Rc<Groups>,
     number: u64,
     directory: OwnedFd,
     killed: bool,
 }
 
-impl Group<'_> {
+impl Group {
+    pub fn processes(&self) -> io::Result<Vec<i32>> {
+        let list = self.groups.open(self.number, "cgroup.procs", OFlags::RDONLY)?;
+        Ok(io::read_to_string(std::fs::File::from(list))?.lines().flat_map(str::parse).collect())
+    }
+
     pub async fn kill(&mut self) -> io::Result<()> {
         self.killed = true;
         rustix::io::write(self.groups.open(self.number, "cgroup.kill", OFlags::WRONLY)?, b"1")?;
@@ -102,13 +108,13 @@ impl Group<'_> {
     }
 }
 
-impl AsFd for Group<'_> {
+impl AsFd for Group {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.directory.as_fd()
     }
 }
 
-impl Drop for Group<'_> {
+impl Drop for Group {
     fn drop(&mut self) {
         // Some kernels kill a process that is cloned into a group that was ever killed.
         if self.killed {

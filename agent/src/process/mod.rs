@@ -32,7 +32,7 @@ use crate::sys;
 
 /// What starting a process takes, opened before the workload could replace any of it.
 pub struct Facilities {
-    groups: Groups,
+    groups: Rc<Groups>,
     memory: MemoryWatch,
     null: File,
     terminals: File,
@@ -98,7 +98,7 @@ impl Spawner {
         actor: &Actor,
         stdio: ChildEnds,
         job: impl FnOnce(io::Result<Account>) -> Result<u8, Refusal>,
-    ) -> io::Result<Child<'_>> {
+    ) -> io::Result<Child> {
         let Facilities { groups, container, .. } = &self.facilities;
         let group = groups.take()?;
         let (report, reporter) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
@@ -125,14 +125,14 @@ impl Spawner {
 }
 
 /// A process, and all that it starts. Dropping this leaves them running.
-pub struct Child<'a> {
+pub struct Child {
     pid: Pid,
     status: oneshot::Receiver<WaitStatus>,
-    group: Group<'a>,
+    group: Group,
     report: OwnedFd,
 }
 
-impl Child<'_> {
+impl Child {
     /// Waits for the first process to end. It can be cancelled, and completes once.
     pub async fn wait(&mut self) -> io::Result<WaitStatus> {
         (&mut self.status).await.map_err(io::Error::other)
@@ -143,6 +143,20 @@ impl Child<'_> {
         let mut text = [0; 1024];
         let length = rustix::io::read(&self.report, &mut text).ok().filter(|length| *length > 0)?;
         Some(String::from_utf8_lossy(&text[..length]).into_owned())
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.pid.as_raw_nonzero().get()
+    }
+
+    /// Whether the first process has ended.
+    pub fn has_ended(&self) -> bool {
+        self.status.is_terminated() || !self.status.is_empty()
+    }
+
+    /// The first process and all that it has started, as far as they live.
+    pub fn processes(&self) -> io::Result<Vec<i32>> {
+        self.group.processes()
     }
 
     /// Signals its process group.

@@ -41,18 +41,25 @@ fn try_execute(command: &Command, account: &Account) -> io::Result<(CString, io:
     let path = env.get("PATH").copied().unwrap_or(DEFAULT_PATH);
     let env = strings(env.iter().map(|(name, value)| format!("{name}={value}")))?;
 
-    match &command.program {
-        Program::Argv(argv) => search(path, &strings(argv.iter().map(|it| it.to_vec()))?, &env),
-        Program::Script(script) => {
-            // A script must run even if its PATH leaves the shell out.
-            let path = format!("{path}:{DEFAULT_PATH}");
-            match search(&path, &strings(["bash", "-c", script])?, &env)? {
-                (_, error) if error.kind() == io::ErrorKind::NotFound => {
-                    search(&path, &strings(["sh", "-c", script])?, &env)
-                }
-                failure => Ok(failure),
+    let shell = |for_bash: &[&str], arguments: &[&str]| {
+        // A script must run even if its PATH leaves the shell out.
+        let path = format!("{path}:{DEFAULT_PATH}");
+        let login: &[&str] = if command.login { &["-l"] } else { &[] };
+        match search(&path, &strings([&["bash"], for_bash, login, arguments].concat())?, &env)? {
+            (_, error) if error.kind() == io::ErrorKind::NotFound => {
+                search(&path, &strings([&["sh"], login, arguments].concat())?, &env)
             }
+            failure => Ok(failure),
         }
+    };
+    match &command.program {
+        // A session's shell reads its commands from its input. Only an interactive one survives
+        // an interrupt, and these options keep that from the rest of its habits.
+        _ if command.session.is_some() => {
+            shell(&["--norc", "--noediting", "+H", "+o", "history"], &["-i"])
+        }
+        Program::Argv(argv) => search(path, &strings(argv.iter().map(|it| it.to_vec()))?, &env),
+        Program::Script(script) => shell(&[], &["-c", script]),
         _ => Err(io::Error::other("this sandbox's agent is too old for that kind of program")),
     }
 }

@@ -81,7 +81,7 @@ fn place(mount: OwnedFd, path: &str) -> io::Result<()> {
 
 fn build_dev() -> io::Result<()> {
     let no_suid = MountAttrFlags::MOUNT_ATTR_NOSUID;
-    place(detached("tmpfs", &["source=tmpfs", "mode=755", "size=1m"], no_suid)?, "dev")?;
+    place(detached("tmpfs", &["source=tmpfs", "mode=755", "size=64m"], no_suid)?, "dev")?;
     for name in DEVICES {
         File::create(format!("dev/{name}"))?;
         mount_bind(format!("/dev/{name}"), format!("dev/{name}"))?;

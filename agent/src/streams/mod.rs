@@ -1,5 +1,6 @@
 //! Bytes between a process and a call.
 
+mod backlog;
 mod clock;
 mod cut;
 
@@ -8,12 +9,13 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
 use dsec_protocol::WindowSize;
-use dsec_protocol::mux::{Input, MAX_DATA, Outlet, Stream};
+use dsec_protocol::mux::{MAX_DATA, Stream};
 use rustix::buffer::spare_capacity;
 use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+pub use self::backlog::Backlog;
 pub use self::clock::{Clock, Delays};
 use self::cut::Cut;
 use crate::sys;
@@ -80,19 +82,19 @@ impl End {
     }
 
     /// Writes all of `input`. Once the process stops listening, the rest is discarded.
-    pub async fn feed(&self, input: &mut Input) {
+    pub async fn feed(&self, mut input: impl AsyncFnMut() -> Option<Vec<u8>>) {
         let mut listening = true;
-        while let Some(bytes) = input.read().await {
+        while let Some(bytes) = input().await {
             listening = listening && self.write(&bytes).await.is_ok();
         }
     }
 
-    /// Sends up to `limit` bytes of what is written until the command has `ended`, and returns how
-    /// many were left out. A command whose caller is gone runs on.
+    /// Passes on up to `limit` bytes of what is written until the command has `ended`, and returns how
+    /// many were left out.
     pub async fn forward(
         &self,
         stream: Stream,
-        to: &Outlet,
+        to: &Backlog,
         limit: u64,
         clock: &Clock<'_>,
         ended: impl Future,
@@ -107,10 +109,10 @@ impl End {
             };
             let sendable = cut.take(&bytes);
             let _stopped = clock.stop();
-            let _ = to.send(stream, sendable).await;
+            to.write(stream, sendable).await;
             if last {
                 let (tail, left_out) = cut.finish();
-                let _ = to.send(stream, &tail).await;
+                to.write(stream, &tail).await;
                 return left_out;
             }
         }

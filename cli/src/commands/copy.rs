@@ -8,13 +8,17 @@ use dsec_protocol::{Error, Result, SandboxId};
 
 use crate::connect::connect;
 
-pub async fn copy(source: &OsStr, destination: &OsStr) -> Result<u8> {
+pub async fn copy(
+    source: &OsStr,
+    destination: &OsStr,
+    key: crate::arguments::KeyOption,
+) -> Result<u8> {
     match (split(source), split(destination)) {
         ((None, source), (Some(id), destination)) => {
-            connect().await?.upload(source, &id, destination).await?
+            connect().await?.keyed(key).upload(source, &id, destination).await?
         }
         ((Some(id), source), (None, destination)) => {
-            connect().await?.download(&id, source, destination).await?
+            connect().await?.keyed(key).download(&id, source, destination).await?
         }
         _ => {
             return Err(Error::invalid(

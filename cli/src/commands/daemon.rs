@@ -4,7 +4,7 @@ use std::fs::File;
 
 use dsec_daemon::{Config, Daemon, Home};
 use dsec_guest::{IntoCallError, doctor};
-use dsec_protocol::{Error, Result};
+use dsec_protocol::{Address, Error, Result};
 
 use crate::arguments::DaemonOptions;
 use crate::connect::{StartReport, connect, connect_if_running};
@@ -47,6 +47,12 @@ async fn start(options: &DaemonOptions) -> Result<Option<Daemon>> {
     let mut config = Config::load(&home)?;
     config.memory_budget = options.memory_budget.or(config.memory_budget);
     config.default_kind = options.default_kind.or(config.default_kind);
+    config.listen.extend(options.listen.iter().cloned());
+    for address in &mut config.listen {
+        if let Address::Unix(path) = address {
+            *path = std::path::absolute(&*path).or_fail()?;
+        }
+    }
     // Staying would keep the caller's file system busy.
     std::env::set_current_dir("/").or_fail()?;
     dsec_guest::keep_descriptors_from_children().or_fail()?;

@@ -4,31 +4,45 @@ mod copy;
 mod daemon;
 mod doctor;
 mod images;
+mod jobs;
+mod journal;
 mod run;
 mod sandboxes;
 mod snapshots;
 
 use dsec_guest::IntoCallError;
-use dsec_protocol::Result;
+use dsec_protocol::{Client, Result, SandboxId};
+use tokio::task::JoinSet;
 
-use crate::arguments::Subcommands;
+use crate::arguments::{Format, Selection, Subcommands};
+use crate::connect::connect;
 use crate::{FAILED, output};
 
 pub fn run(command: Subcommands) -> Result<u8> {
     match command {
         Subcommands::Run { sandbox, command } => as_client(run::run(sandbox, command)),
-        Subcommands::Exec { id, context, command } => as_client(run::exec(id, context, command)),
-        Subcommands::Create(options) => as_client(sandboxes::create(options)),
-        Subcommands::Ls { quiet, format } => as_client(sandboxes::list(quiet, format)),
-        Subcommands::Inspect { id, format } => as_client(sandboxes::inspect(id, format)),
-        Subcommands::Rm { ids } => as_client(sandboxes::remove(ids)),
-        Subcommands::Cp { source, destination } => as_client(copy::copy(&source, &destination)),
-        Subcommands::Snapshot(options) => as_client(snapshots::snapshot(options)),
-        Subcommands::Fork { id, count, files_only } => {
-            as_client(snapshots::fork(id, count, files_only))
+        Subcommands::Exec { id, context, manner, command } => {
+            as_client(run::exec(id, context, manner, command))
         }
-        Subcommands::Rollback { id, snapshot, files_only } => {
-            as_client(snapshots::roll_back(id, snapshot, files_only))
+        Subcommands::Attach(options) => as_client(run::attach(options)),
+        Subcommands::Log { id, running, json } => {
+            as_client(journal::log(id, running, Format { json }))
+        }
+        Subcommands::Replay { id, keep, format } => as_client(journal::replay(id, keep, format)),
+        Subcommands::Create { sandbox, key } => as_client(sandboxes::create(sandbox, key.into())),
+        Subcommands::Ls { quiet, job, format } => as_client(sandboxes::list(quiet, job, format)),
+        Subcommands::Job(command) => as_client(jobs::run(command)),
+        Subcommands::Inspect { id, format } => as_client(sandboxes::inspect(id, format)),
+        Subcommands::Rm(selection) => as_client(sandboxes::remove(selection)),
+        Subcommands::Cp { source, destination, key } => {
+            as_client(copy::copy(&source, &destination, key))
+        }
+        Subcommands::Snapshot(options) => as_client(snapshots::snapshot(options)),
+        Subcommands::Fork { id, count, files_only, key } => {
+            as_client(snapshots::fork(id, count, files_only, key))
+        }
+        Subcommands::Rollback { id, snapshot, files_only, key } => {
+            as_client(snapshots::roll_back(id, snapshot, files_only, key))
         }
         Subcommands::Pause(selection) => as_client(snapshots::pause(selection)),
         Subcommands::Resume(selection) => as_client(snapshots::resume(selection)),
@@ -51,4 +65,24 @@ fn as_client(work: impl Future<Output = Result<u8>>) -> Result<u8> {
 fn report_each(results: impl IntoIterator<Item = Result<()>>) -> u8 {
     let failures = results.into_iter().filter_map(Result::err).map(output::note).count();
     if failures > 0 { FAILED } else { 0 }
+}
+
+/// Acts on each sandbox that is selected, or else on the job.
+async fn for_each<F>(
+    Selection { ids, job, key }: Selection,
+    on_sandbox: impl Fn(Client, SandboxId) -> F,
+    on_job: impl AsyncFnOnce(&Client, &str) -> Result<()>,
+) -> Result<u8>
+where
+    F: Future<Output = Result<()>> + Send + 'static,
+{
+    let client = connect().await?.keyed(key);
+    if let Some(job) = job {
+        if !client.jobs().await?.iter().any(|it| it.name == job) {
+            output::note(format!("job {job:?} has no sandboxes"));
+        }
+        return on_job(&client, &job).await.map(|()| 0);
+    }
+    let calls: JoinSet<_> = ids.into_iter().map(|id| on_sandbox(client.clone(), id)).collect();
+    Ok(report_each(calls.join_all().await))
 }

@@ -1,27 +1,32 @@
 //! `dsec create`, `ls`, `inspect` and `rm`.
 
-use dsec_protocol::api::{Kind, Sandbox, Spec, State};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use dsec_protocol::api::{Key, Kind, Sandbox, Spec, State};
 use dsec_protocol::{Client, Error, Result, SandboxId};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 
-use super::report_each;
-use crate::arguments::{Format, SandboxOptions};
+use super::for_each;
+use crate::arguments::{Format, SandboxOptions, Selection};
 use crate::connect::connect;
 use crate::output;
 
 /// Enough to keep a large host busy, and few enough that a failure stops the rest soon.
 const CREATES_AT_ONCE: usize = 256;
 
-pub async fn create(options: SandboxOptions) -> Result<u8> {
-    let ids = create_all(&connect().await?, options, false).await?;
+pub async fn create(options: SandboxOptions, key: Option<Key>) -> Result<u8> {
+    let ids = create_all(&connect().await?, options, key, false).await?;
     ids.iter().try_for_each(output::line).map(|()| 0)
 }
 
-/// Creates all the sandboxes that `options` asks for, or none.
+/// Creates all the sandboxes that `options` asks for, or none. With a `key`, those that were made
+/// stay, for the next try to find.
 pub async fn create_all(
     client: &Client,
     options: SandboxOptions,
+    key: Option<Key>,
     ephemeral: bool,
 ) -> Result<Vec<SandboxId>> {
     let count = options.count;
@@ -34,8 +39,8 @@ pub async fn create_all(
         spec.kind = fell_back.then_some(Kind::Container);
     }
     // A lone create is undone by the daemon if this process dies, and ephemeral ones always are.
-    let interruption = interrupted(count > 1 && !ephemeral);
-    let ids = create_or_undo(client, &spec, count, interruption).await?;
+    let interruption = interrupted(count > 1 && !ephemeral && key.is_none());
+    let ids = create_or_undo(client, &spec, key, count, interruption).await?;
     if fell_back {
         output::note(
             "using a container, because this host cannot run a microVM; `dsec doctor` says why",
@@ -47,29 +52,36 @@ pub async fn create_all(
 async fn create_or_undo(
     client: &Client,
     spec: &Spec,
-    mut left: u16,
+    key: Option<Key>,
+    count: u16,
     interruption: impl Future<Output = Error>,
 ) -> Result<Vec<SandboxId>> {
     let mut interruption = std::pin::pin!(interruption);
-    let (mut creates, mut ids, mut failure) = (JoinSet::new(), Vec::new(), None);
+    let (mut creates, mut ids, mut failure) = (JoinSet::new(), BTreeMap::new(), None);
+    let mut indexes = 0..count;
     loop {
-        while failure.is_none() && left > 0 && creates.len() < CREATES_AT_ONCE {
-            let (client, spec) = (client.clone(), spec.clone());
-            creates.spawn(async move { client.create(spec).await });
-            left -= 1;
+        while failure.is_none()
+            && creates.len() < CREATES_AT_ONCE
+            && let Some(index) = indexes.next()
+        {
+            let key = key.clone().map(|key| {
+                if count == 1 { key } else { Key::new(format!("{}/{index}", key.name)) }
+            });
+            let (client, spec) = (client.keyed(key), spec.clone());
+            creates.spawn(async move { Ok((index, client.create(spec).await?.id)) });
         }
         tokio::select! {
             biased;
             error = &mut interruption, if failure.is_none() => failure = Some(error),
             created = creates.join_next() => match created.map(|it| it.map_err(Error::platform)?) {
-                Some(Ok(sandbox)) => ids.push(sandbox.id),
+                Some(Ok((index, id))) => drop(ids.insert(index, id)),
                 Some(Err(error)) => failure = failure.or(Some(error)),
                 None => break,
             },
         }
     }
-    let Some(failure) = failure else { return Ok(ids) };
-    for id in &ids {
+    let Some(failure) = failure else { return Ok(ids.into_values().collect()) };
+    for id in ids.values().filter(|_| key.is_none()) {
         let _ = client.remove(id).await;
     }
     Err(failure)
@@ -89,8 +101,11 @@ async fn interrupted(handle: bool) -> Error {
     Error::invalid("interrupted; the sandboxes made so far were removed")
 }
 
-pub async fn list(quiet: bool, format: Format) -> Result<u8> {
-    let sandboxes = connect().await?.list().await?;
+pub async fn list(quiet: bool, job: Option<String>, format: Format) -> Result<u8> {
+    let sandboxes = match (connect().await?, job) {
+        (client, Some(job)) => client.list_job(&job).await?,
+        (client, None) => client.list().await?,
+    };
     let row = |sandbox: Sandbox| {
         [
             sandbox.id.to_string(),
@@ -127,6 +142,8 @@ pub async fn inspect(id: SandboxId, format: Format) -> Result<u8> {
         ("image", Some(format!("{} ({:.12})", sandbox.image, sandbox.image_digest))),
         ("job", sandbox.job),
         ("age", Some(output::age(sandbox.created_ms))),
+        ("idle timeout", sandbox.idle_timeout_ms.map(Duration::from_millis).map(output::duration)),
+        ("max life", sandbox.max_life_ms.map(Duration::from_millis).map(output::duration)),
         ("memory", Some(sandbox.limits.memory.to_string())),
         ("memory used", sandbox.memory_used.map(|size| size.to_string())),
         ("cpus", Some(sandbox.limits.cpus.to_string())),
@@ -139,13 +156,9 @@ pub async fn inspect(id: SandboxId, format: Format) -> Result<u8> {
     Ok(0)
 }
 
-pub async fn remove(ids: Vec<SandboxId>) -> Result<u8> {
-    let client = connect().await?;
-    let mut results = Vec::new();
-    for id in &ids {
-        results.push(client.remove(id).await);
-    }
-    Ok(report_each(results))
+pub async fn remove(selection: Selection) -> Result<u8> {
+    for_each(selection, |client, id| async move { client.remove(&id).await }, Client::remove_job)
+        .await
 }
 
 fn state_name(state: State) -> &'static str {

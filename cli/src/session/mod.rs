@@ -8,6 +8,7 @@ use std::io::{self, Read};
 use std::sync::LazyLock;
 
 use dsec_guest::IntoCallError;
+use dsec_protocol::api::Response;
 use dsec_protocol::mux::{Call, Controller, Event, InputWriter, MAX_DATA};
 use dsec_protocol::{Client, Command, Control, Exit, Progress, Result, SandboxId};
 use rustix::process::Signal;
@@ -32,22 +33,36 @@ const FORWARDED: [Signal; 7] = [
 
 /// Runs `command` to its end, reports on it, and returns the exit code for this process.
 pub async fn run(client: &Client, id: &SandboxId, command: Command, delivery: Delivery) -> u8 {
+    let wiring = Wiring { stdin: command.stdin, on_terminal: command.terminal.is_some() };
+    join(client.start(id, command), wiring, delivery).await
+}
+
+/// What a command has of this process.
+pub struct Wiring {
+    pub stdin: bool,
+    pub on_terminal: bool,
+}
+
+/// As [`run`], for the command that `call` leads to.
+pub async fn join(
+    call: impl Future<Output = Result<Call<Response>>>,
+    wiring: Wiring,
+    delivery: Delivery,
+) -> u8 {
     let mut sink = Sink::new(delivery);
-    let result = attach(client, id, command, &mut sink).await;
+    let result = attach(call, wiring, &mut sink).await;
     conclude(result, sink.into_collected())
 }
 
 async fn attach(
-    client: &Client,
-    id: &SandboxId,
-    command: Command,
+    call: impl Future<Output = Result<Call<Response>>>,
+    Wiring { stdin, on_terminal }: Wiring,
     sink: &mut Sink,
 ) -> Result<Exit> {
-    let (stdin, on_terminal) = (command.stdin, command.terminal.is_some());
     let _raw = (stdin && on_terminal).then(RawMode::enter);
     // Before the command starts, so that no signal can end this process and leave it running.
     let signals = listen().or_fail()?;
-    let Call { input, controller, mut events } = client.start(id, command).await?;
+    let Call { input, controller, mut events } = call.await?;
     if stdin {
         pass_input(input).or_fail()?;
     }

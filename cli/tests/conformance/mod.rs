@@ -17,8 +17,11 @@ mod commands;
 mod daemon;
 mod files;
 mod images;
+mod journal;
+mod lifetimes;
 mod limits;
 mod sandboxes;
+mod sessions;
 mod signals;
 mod snapshots;
 mod software;
@@ -49,6 +52,9 @@ pub fn run(kind: Kind, own: &[&[Case]]) -> ExitCode {
         images::CASES,
         software::CASES,
         sandboxes::CASES,
+        sessions::CASES,
+        journal::CASES,
+        lifetimes::CASES,
         daemon::CASES,
         snapshots::CASES,
         walk::CASES,

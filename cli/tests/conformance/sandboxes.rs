@@ -42,7 +42,7 @@ fn a_sandbox_is_listed_and_described_until_it_is_removed(suite: &Suite) {
     // One bad id does not spare the others.
     home.dsec(&format!("rm {first} 0123 {second}")).is_refused(&["no sandbox 0123", "dsec ls"]);
     assert_eq!(in_job(suite, "listed"), 0);
-    home.dsec(&format!("exec {first} true")).is_refused(&["no sandbox", first]);
+    home.dsec(&format!("exec {first} true")).is_refused(&["was removed", first]);
 }
 
 fn run_n_gives_each_its_own_sandbox_and_whole_lines(suite: &Suite) {

@@ -68,7 +68,7 @@ impl Home {
     /// Asserts that there is no trace of any guest or unfinished import.
     #[track_caller]
     pub fn assert_empty(&self) {
-        for directory in ["guests", "sandboxes", "store/staging"] {
+        for directory in ["guests", "sandboxes", "store/staging", "spool", "ended"] {
             assert_eq!(entries(self.path().join(directory)), [] as [PathBuf; 0]);
         }
     }
@@ -85,7 +85,8 @@ impl Home {
         let private_mounts = tasks.iter().map(private_mounts).max().unwrap();
         let children = tasks.iter().map(|task| read(task, "children").split_whitespace().count());
         let cgroups = self.cgroups().into_iter().flat_map(entries).filter(|path| path.is_dir());
-        let state = ["guests", "sandboxes", "store"].map(|name| self.path().join(name));
+        let state = ["guests", "sandboxes", "store", "journals", "ended", "keys"]
+            .map(|name| self.path().join(name));
         Census {
             descriptors: entries(format!("/proc/{daemon}/fd")).len(),
             threads: tasks.len(),

@@ -58,3 +58,10 @@ pub fn noise(length: usize) -> Vec<u8> {
 pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
     format!("{:x}", <sha2::Sha256 as sha2::Digest>::digest(bytes))
 }
+
+/// Boots a lab of its own, to run the command that is added.
+pub fn lab() -> std::process::Command {
+    let mut lab = std::process::Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../lab/run"));
+    lab.env_remove("DSEC_HOME").env_remove("DSEC_HOST");
+    lab
+}

@@ -2,34 +2,48 @@
 
 use std::sync::{Arc, Mutex};
 
-use dsec_guest::{Factory, Handle, blocking};
+use dsec_guest::{Factory, Handle, agent, blocking};
 use dsec_protocol::{Error, Progress, Result};
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::keys::Births;
 use super::record::{SandboxRecord, SnapshotRecord, Whereabouts};
 use super::sandbox::Life;
-use super::{Running, Sandboxes};
-use crate::Home;
+use super::{Retention, Running, Sandboxes};
 use crate::admission::Gate;
 use crate::images::Images;
+use crate::journal::{Journal, Owner, Shelf};
 use crate::records::Records;
+use crate::{Config, Home};
 
 impl Sandboxes {
     /// Takes over the sandboxes and snapshots that earlier daemons left, and removes all else.
     pub async fn adopt(
         home: Home,
+        config: &Config,
         factory: Arc<Factory>,
         images: Images,
         gate: Arc<Gate>,
     ) -> Result<Arc<Self>> {
+        let Config {
+            idle_timeout: idle,
+            pause_retention: pause,
+            journal_retention: journal,
+            journal_size,
+            ..
+        } = *config;
         blocking(move || {
             let snapshot_records = Records::<SnapshotRecord>::open(home.path().join("snapshots"))?;
             let snapshots =
                 snapshot_records.load()?.into_iter().map(|it| (it.snapshot.id.clone(), it));
             let sandboxes = Arc::new(Self {
                 records: Records::open(home.path().join("sandboxes"))?,
+                ended: Records::open(home.path().join("ended"))?,
+                shelf: Shelf::open(home.path().join("journals"), journal_size)?,
+                births: Births::new(home.path().join("keys")),
+                retention: Retention { idle, pause, journal },
                 snapshots: Mutex::new(snapshots.collect()),
                 snapshot_records,
                 home,
@@ -52,30 +66,42 @@ impl Sandboxes {
     }
 
     fn adopt_recorded(self: &Arc<Self>) -> Result<()> {
-        let (ephemeral, kept): (Vec<_>, Vec<_>) =
-            self.records.load()?.into_iter().partition(|it| it.ephemeral);
-        ephemeral.iter().for_each(|record| self.records.delete(record.id.as_str()));
+        // A daemon may have died in the middle of a removal.
+        let is_gone =
+            |record: &SandboxRecord| record.ephemeral || self.ended.has(record.id.as_str());
+        let (gone, kept): (Vec<_>, Vec<_>) = self.records.load()?.into_iter().partition(is_gone);
+        gone.iter().filter(|record| record.ephemeral).for_each(|record| self.erase(record));
+        gone.iter().for_each(|record| self.records.delete(record.id.as_str()));
+
+        // All that can fail comes first: a daemon that gives up must not have taken any guest.
+        let journal = |record: &SandboxRecord| {
+            self.shelf.reopen(Owner::Sandbox(&record.id, record.rollbacks))
+        };
+        let journals = kept.iter().map(journal).collect::<Result<Vec<_>>>()?;
         let guest = |record: &SandboxRecord| Some(record.state.guest()?.id.clone());
         self.factory.remove_all_but(&kept.iter().filter_map(guest).collect())?;
-        for record in kept {
+        for (record, journal) in kept.into_iter().zip(journals) {
             let life = match &record.state {
                 Whereabouts::Running(handle) | Whereabouts::Frozen(handle) => {
-                    self.adopt_guest(&record, handle)
+                    self.adopt_guest(&record, handle, &journal)
                 }
                 Whereabouts::Paused(_) => Life::Paused,
-                Whereabouts::Failed(error) => Life::Over(error.clone()),
+                Whereabouts::Failed(error) | Whereabouts::Removed(error) => {
+                    journal.end_commands(error);
+                    Life::Over(error.clone())
+                }
             };
-            self.enlist(record, life, None);
+            self.enlist(record, life, journal, None);
         }
         Ok(())
     }
 
-    fn adopt_guest(&self, record: &SandboxRecord, handle: &Handle) -> Life {
+    fn adopt_guest(&self, record: &SandboxRecord, handle: &Handle, journal: &Journal) -> Life {
         match self.factory.adopt(handle, &record.id) {
             Ok(guest) => {
                 // A daemon may have died in the middle of a checkpoint.
                 if matches!(record.state, Whereabouts::Running(_)) {
-                    guest.thaw_soon();
+                    guest.tell_soon(agent::Request::Thaw {});
                 }
                 // Without its layers it runs on, and only its snapshots fail.
                 let layers = self.images.layers.open(&record.makeup.layers).unwrap_or_default();
@@ -83,7 +109,11 @@ impl Sandboxes {
             }
             Err(error) => {
                 let lost = Error::platform(format!("sandbox {} is lost: {error}", record.id));
-                Life::Over(lost.with_progress(Progress::SandboxLost))
+                let lost = lost.with_progress(Progress::SandboxLost);
+                if error.progress == Progress::SandboxLost {
+                    journal.end_commands(&lost);
+                }
+                Life::Over(lost)
             }
         }
     }

@@ -2,16 +2,19 @@
 
 use std::sync::Arc;
 
-use dsec_guest::{Blueprint, Checkpoint, OpenLayer};
-use dsec_protocol::api::{self, Kind, Spec};
-use dsec_protocol::{ByteSize, Error, ErrorCode, Result, SandboxId};
+use dsec_guest::{Blueprint, Checkpoint, OpenLayer, blocking, capabilities};
+use dsec_protocol::api::{self, Holds, Key, Kind, Request, Response, Spec};
+use dsec_protocol::{ByteSize, Error, ErrorCode, Progress, Result, SandboxId};
 use dsec_scheduler::Demand;
 use tokio_util::sync::CancellationToken;
 
 use super::defaults::Defaults;
-use super::record::{Makeup, SandboxRecord, Whereabouts, now_ms};
+use super::record::{Birth, Makeup, SandboxRecord, Terms, Whereabouts};
 use super::sandbox::Life;
-use super::{Running, Sandboxes, stopping};
+use super::{Running, Sandbox, Sandboxes, stopping};
+use crate::calls::Caller;
+use crate::journal::{Journal, Mark, Owner};
+use crate::records::now_ms;
 
 /// Disks are sparse, so this is not room for them to fill. It keeps a sandbox from starting where
 /// its first writes would fail.
@@ -28,25 +31,73 @@ pub(super) struct Seed {
     pub checkpoint: Option<Checkpoint>,
     /// A directory to make if it is missing.
     pub workdir: Option<String>,
+    /// The calls that have led to the checkpoint.
+    pub history: Option<Mark>,
 }
 
 impl Seed {
     pub fn from_checkpoint(checkpoint: Checkpoint, makeup: Makeup, layers: Vec<OpenLayer>) -> Self {
-        Self { makeup, layers, checkpoint: Some(checkpoint), workdir: None }
+        Self { makeup, layers, checkpoint: Some(checkpoint), workdir: None, history: None }
     }
 }
 
+/// The call that makes a sandbox, unless that is a fork.
+pub(super) struct Creation<'a> {
+    request: Request,
+    key: Option<&'a Key>,
+    /// The connection that it ends with.
+    owner: Option<CancellationToken>,
+}
+
 impl Sandboxes {
-    /// Makes a sandbox, unless the call is `abandoned` first: nobody would learn its id.
+    /// Makes a sandbox, unless `key` has one. If the call is abandoned first, nobody would learn its
+    /// id, and so there is none.
     pub async fn create(
         self: &Arc<Self>,
         spec: Spec,
         default_kind: Kind,
-        abandoned: &CancellationToken,
-        disconnected: CancellationToken,
+        key: Option<&Key>,
+        caller: &Caller,
+    ) -> Result<api::Sandbox> {
+        spec.job.as_deref().map(check_job).transpose()?;
+        if spec.max_life_ms == Some(0) {
+            return Err(Error::invalid("the maximum life is zero; leave it out to have none"));
+        }
+        let Some(key) = key else {
+            return self.create_anew(spec, default_kind, None, caller).await;
+        };
+        let (_turn, earlier) = self.births.claim(spec.job.as_deref(), &key.name).await;
+        let earlier = match earlier {
+            Some(id) => self.find(&id).await.map(Some).or_else(|error| {
+                if error.code == ErrorCode::NotFound { Ok(None) } else { Err(error) }
+            })?,
+            None => None,
+        };
+        let Some(earlier) = earlier else {
+            return self.create_anew(spec, default_kind, Some(key), caller).await;
+        };
+        if earlier.status().record.terms.birth.as_ref().and_then(|birth| birth.spec.as_ref())
+            != Some(&spec)
+        {
+            return Err(Error::new(
+                ErrorCode::KeyConflict,
+                format!(
+                    "the key {:?} was used to create sandbox {} with other options; repeat those, or use a new key",
+                    key.name, earlier.id
+                ),
+            ));
+        }
+        Ok(earlier.describe())
+    }
+
+    async fn create_anew(
+        self: &Arc<Self>,
+        spec: Spec,
+        default_kind: Kind,
+        key: Option<&Key>,
+        caller: &Caller,
     ) -> Result<api::Sandbox> {
         let _busy = self.work.token();
-        spec.job.as_deref().map(check_job).transpose()?;
         let mut seed = match &spec.from {
             Some(snapshot) => self.seed_from_snapshot(snapshot).await?,
             None => self.seed_from_image(spec.kind.unwrap_or(default_kind), &spec).await?,
@@ -60,8 +111,19 @@ impl Sandboxes {
             )));
         }
         defaults.update(&spec)?;
-        seed.workdir = if spec.from.is_some() { spec.workdir } else { defaults.workdir.clone() };
-        self.sprout(seed, spec.job, abandoned, spec.ephemeral.then_some(disconnected)).await
+        seed.workdir =
+            if spec.from.is_some() { spec.workdir.clone() } else { defaults.workdir.clone() };
+        let default_idle_ms = || self.retention.idle.as_millis().try_into().unwrap_or(u64::MAX);
+        let terms = Terms {
+            job: spec.job.clone(),
+            idle_timeout_ms: Some(spec.idle_timeout_ms.unwrap_or_else(default_idle_ms))
+                .filter(|ms| *ms > 0),
+            max_life_ms: spec.max_life_ms,
+            birth: key.map(|key| Birth { key: key.name.clone(), spec: Some(spec.clone()) }),
+        };
+        let owner = spec.ephemeral.then(|| caller.disconnected.clone());
+        let creation = Creation { request: Request::Create(spec), key, owner };
+        Ok(self.sprout(seed, terms, &caller.abandoned, Some(creation)).await?.describe())
     }
 
     async fn seed_from_image(&self, kind: Kind, spec: &Spec) -> Result<Seed> {
@@ -74,42 +136,90 @@ impl Sandboxes {
         let defaults = Defaults::of(&image.config);
         let makeup =
             Makeup { kind, image: name, image_digest, layers: image.layers, limits, defaults };
-        Ok(Seed { makeup, layers, checkpoint: None, workdir: None })
+        Ok(Seed { makeup, layers, checkpoint: None, workdir: None, history: None })
     }
 
     /// Makes and lists a new sandbox.
     pub(super) async fn sprout(
         self: &Arc<Self>,
-        seed: Seed,
-        job: Option<String>,
+        mut seed: Seed,
+        terms: Terms,
         abandoned: &CancellationToken,
-        owner: Option<CancellationToken>,
-    ) -> Result<api::Sandbox> {
-        let running = self.start(seed, job.as_deref(), None, abandoned).await?;
-        let handle = running.guest.handle().clone();
+        creation: Option<Creation<'_>>,
+    ) -> Result<Arc<Sandbox>> {
+        let history = seed.history.take();
+        let running = self.start(seed, terms.job.as_deref(), None, abandoned).await?;
+        let (handle, owner) =
+            (running.guest.handle().clone(), creation.as_ref().and_then(|it| it.owner.clone()));
         let record = SandboxRecord {
             id: handle.id.clone(),
-            job,
+            terms,
             created_ms: now_ms(),
             ephemeral: owner.is_some(),
             makeup: Makeup::clone(&running.makeup),
             state: Whereabouts::Running(handle),
+            rollbacks: 0,
+            paused_ms: 0,
+            paused_since_ms: None,
         };
-        let recorded = match abandoned.is_cancelled() {
-            true => Err(gone()),
-            false => self.records.save(record.id.as_str(), &record),
+        let write_down = async {
+            let journal = self.start_journal(&record.id, 0, running.makeup.kind, history).await?;
+            if let Some(Creation { request, key, .. }) = &creation {
+                let made =
+                    Sandbox::new(record.clone(), Life::Running(running.clone()), journal.clone());
+                journal.record(
+                    &record.id,
+                    *key,
+                    request,
+                    None,
+                    Response::Sandbox(made.describe().into()),
+                )?;
+            }
+            if let Some(Birth { key, .. }) = &record.terms.birth {
+                self.births.link(record.terms.job.as_deref(), key, &record.id)?;
+            }
+            if abandoned.is_cancelled() {
+                return Err(gone());
+            }
+            self.records.save(record.id.as_str(), &record).map(|()| journal)
         };
-        if let Err(error) = recorded {
-            running.guest.destroy(error.clone()).await;
-            return Err(error);
+        match write_down.await {
+            Ok(journal) => Ok(self.enlist(record, Life::Running(running), journal, owner)),
+            Err(error) => {
+                self.erase(&record);
+                running.guest.destroy(error.clone()).await;
+                Err(error)
+            }
         }
-        Ok(self.enlist(record, Life::Running(running), owner).describe())
+    }
+
+    /// The journal that a sandbox has after so many `rollbacks`, which goes on from `history`.
+    pub(super) async fn start_journal(
+        self: &Arc<Self>,
+        id: &SandboxId,
+        rollbacks: u32,
+        kind: Kind,
+        history: Option<Mark>,
+    ) -> Result<Arc<Journal>> {
+        let Some(history) = history else {
+            return self.shelf.create(Owner::Sandbox(id, rollbacks), None);
+        };
+        let (sandboxes, id) = (self.clone(), id.clone());
+        let journal = blocking(move || {
+            sandboxes.shelf.create(Owner::Sandbox(&id, rollbacks), Some(&history))
+        })
+        .await?;
+        if capabilities(kind).snapshot_holds == Holds::Files {
+            let left_behind = "the command was running when the sandbox's files were saved, and did not come along";
+            journal.end_commands(&Error::invalid(left_behind).with_progress(Progress::Unknown));
+        }
+        Ok(journal)
     }
 
     /// Waits for admission and starts a guest, for the `sandbox` that exists or else for a new one.
     pub(super) async fn start(
         &self,
-        Seed { makeup, layers, checkpoint, workdir }: Seed,
+        Seed { makeup, layers, checkpoint, workdir, .. }: Seed,
         job: Option<&str>,
         sandbox: Option<SandboxId>,
         abandoned: &CancellationToken,
@@ -151,9 +261,6 @@ fn gone() -> Error {
     Error::platform("the client has gone")
 }
 
-fn check_job(name: &str) -> Result<()> {
-    if (1..=MAX_JOB_NAME).contains(&name.len()) && !name.contains(char::is_control) {
-        return Ok(());
-    }
-    Err(Error::invalid(format!("a job's name must be 1 to {MAX_JOB_NAME} bytes of printable text")))
+pub fn check_job(name: &str) -> Result<()> {
+    api::check_label("a job's name", name, MAX_JOB_NAME)
 }

@@ -5,35 +5,46 @@
 //!                     └──> failed
 //! ```
 //!
-//! A sandbox can be removed or rolled back in any state. A failed one holds nothing but its record.
+//! A sandbox can be removed or rolled back in any state. A failed one holds nothing but its record
+//! and its journal.
 //!
-//! - `create`, `adopt`: how a sandbox comes to be listed.
+//! - `create`, `fork`, `adopt`, `removal`: how a sandbox comes to be listed, and ceases to be.
+//! - `drive`, `keys`: running its commands, and finding earlier calls.
 //! - `snapshots`, `pause`: saving one, and going on from what was saved.
 //! - `sandbox`, `record`, `defaults`: one sandbox, in memory and on disk.
 
 mod adopt;
 mod create;
 mod defaults;
+mod drive;
+mod fork;
+mod keys;
 mod pause;
 mod record;
+mod removal;
 mod sandbox;
 mod snapshots;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
+pub use create::check_job;
 use dsec_guest::{Factory, Guest};
-use dsec_protocol::{Error, ErrorCode, Progress, Result, SandboxId, api};
-pub use sandbox::Running;
+use dsec_protocol::{Error, ErrorCode, Result, SandboxId, api};
+pub use sandbox::{Recorded, Running, Sandbox};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use self::keys::Births;
 use self::record::{SandboxRecord, SnapshotRecord, Whereabouts};
-use self::sandbox::{Life, Sandbox};
+use self::removal::Remains;
+use self::sandbox::Life;
 use crate::admission::Gate;
 use crate::images::Images;
+use crate::journal::{Journal, Shelf};
 use crate::records::Records;
 use crate::{Home, lock};
 
@@ -44,6 +55,11 @@ pub struct Sandboxes {
     gate: Arc<Gate>,
     records: Records<SandboxRecord>,
     all: Mutex<HashMap<SandboxId, Entry>>,
+    /// The records of those that were removed, while their journals are kept.
+    ended: Records<SandboxRecord>,
+    shelf: Shelf,
+    births: Births,
+    retention: Retention,
     snapshot_records: Records<SnapshotRecord>,
     snapshots: Mutex<BTreeMap<String, SnapshotRecord>>,
     /// Says that the store may hold something that nothing needs any more.
@@ -57,34 +73,42 @@ pub struct Sandboxes {
     work: TaskTracker,
 }
 
+/// The operator's limits on time.
+struct Retention {
+    /// For creates that name no idle timeout.
+    idle: Duration,
+    pause: Duration,
+    journal: Duration,
+}
+
 struct Entry {
     sandbox: Arc<Sandbox>,
-    /// Ends the task that waits for its owner to leave.
+    /// Ends the task that waits for its time to be up.
     _listed: DropGuard,
 }
 
 impl Sandboxes {
-    pub fn get(&self, id: &SandboxId) -> Result<Arc<Sandbox>> {
-        lock(&self.all).get(id).map(|entry| entry.sandbox.clone()).ok_or_else(|| unknown(id))
-    }
-
-    /// Oldest first.
-    pub fn list(&self) -> Vec<api::Sandbox> {
-        let mut listed: Vec<_> = self.all().iter().map(|sandbox| sandbox.describe()).collect();
+    /// All, or those of `job`. Oldest first.
+    pub fn list(&self, job: Option<&str>) -> Vec<api::Sandbox> {
+        let mut listed: Vec<_> =
+            self.members(job).iter().map(|sandbox| sandbox.describe()).collect();
         listed.sort_by(|a, b| (a.created_ms, &a.id).cmp(&(b.created_ms, &b.id)));
         listed
     }
 
-    /// Kills the sandbox now, and frees what it held in the background.
-    pub fn remove(self: &Arc<Self>, id: &SandboxId) -> Result<()> {
-        let _busy = self.work.token();
-        let entry = lock(&self.all).remove(id).ok_or_else(|| unknown(id))?;
-        let mut status = entry.sandbox.status();
-        let life = std::mem::replace(&mut status.life, Life::Over(unknown(id)));
-        let removed = Error::new(ErrorCode::NotFound, format!("sandbox {id} was removed"));
-        self.retire(life, &status.record.state, removed.with_progress(Progress::SandboxLost));
-        self.records.delete(id.as_str());
-        Ok(())
+    /// All, or those of `job`.
+    pub fn members(&self, job: Option<&str>) -> Vec<Arc<Sandbox>> {
+        let mut members = self.all();
+        members.retain(|it| job.is_none() || it.status().record.terms.job.as_deref() == job);
+        members
+    }
+
+    pub fn shelf(&self) -> &Shelf {
+        &self.shelf
+    }
+
+    pub fn journal_retention(&self) -> Duration {
+        self.retention.journal
     }
 
     /// Lets creates finish, then destroys the sandboxes or leaves them running.
@@ -94,8 +118,13 @@ impl Sandboxes {
         self.work.wait().await;
         for sandbox in self.all() {
             if destroy || sandbox.status().record.ephemeral {
-                let _ = self.remove(&sandbox.id);
+                self.remove(&sandbox, None, Remains::Nothing);
             }
+        }
+        if destroy {
+            // So that the keys of creates are free, and a trainer starts afresh.
+            let sandboxes = self.clone();
+            self.work.spawn_blocking(move || sandboxes.forget_older_than(Duration::ZERO));
         }
         self.work.wait().await;
         self.sweep().await;
@@ -119,32 +148,39 @@ impl Sandboxes {
         lock(&self.all).values().map(|entry| entry.sandbox.clone()).collect()
     }
 
-    /// Lists a sandbox, until it is removed or its `owner`, if it has one, is gone.
+    /// Lists a sandbox, until it is removed, its time is up, or its `owner`, if it has one, is gone.
     fn enlist(
         self: &Arc<Self>,
         record: SandboxRecord,
         life: Life,
+        journal: Arc<Journal>,
         owner: Option<CancellationToken>,
     ) -> Arc<Sandbox> {
-        let (sandbox, unlisted) =
-            (Arc::new(Sandbox::new(record, life.clone())), CancellationToken::new());
+        let sandbox = Arc::new(Sandbox::new(record, life.clone(), journal.clone()));
+        let unlisted = self.closing.child_token();
+        // Before any call can find it, or that call's command would be driven twice.
+        let status = sandbox.status();
         let entry = Entry { sandbox: sandbox.clone(), _listed: unlisted.clone().drop_guard() };
         lock(&self.all).insert(sandbox.id.clone(), entry);
-        self.watch(&sandbox, &life);
-        if let Some(owner) = owner {
-            let (sandboxes, id) = (self.clone(), sandbox.id.clone());
-            tokio::spawn(unlisted.run_until_cancelled_owned(async move {
-                owner.cancelled().await;
-                let _ = sandboxes.remove(&id);
-            }));
-        }
+        self.watch(&sandbox, &life, &journal);
+        drop(status);
+
+        let (sandboxes, watched) = (self.clone(), sandbox.clone());
+        tokio::spawn(unlisted.run_until_cancelled_owned(async move {
+            let outlasted = sandboxes.clone().outlast(watched.clone());
+            if owner.unwrap_or_default().run_until_cancelled(outlasted).await.is_none() {
+                sandboxes.remove(&watched, None, Remains::Nothing);
+            }
+        }));
         sandbox
     }
 
-    /// Marks `sandbox` as failed if the guest that it has in this `life` ends unasked.
-    fn watch(self: &Arc<Self>, sandbox: &Arc<Sandbox>, life: &Life) {
-        let Life::Running(Running { guest, .. }) = life else { return };
-        let (sandboxes, sandbox, guest) = (self.clone(), sandbox.clone(), guest.clone());
+    /// Goes on with the commands of `sandbox` in the guest that it has in this `life`, and marks it
+    /// as failed if that ends unasked.
+    fn watch(self: &Arc<Self>, sandbox: &Arc<Sandbox>, life: &Life, journal: &Arc<Journal>) {
+        let Life::Running(running) = life else { return };
+        drive::take_up(sandbox, running, journal);
+        let (sandboxes, sandbox, guest) = (self.clone(), sandbox.clone(), running.guest.clone());
         tokio::spawn(async move {
             let error = guest.ended().await;
             sandboxes.fail(&sandbox, &guest, error);
@@ -154,16 +190,18 @@ impl Sandboxes {
     fn fail(self: &Arc<Self>, sandbox: &Sandbox, guest: &Arc<Guest>, error: Error) {
         let _busy = self.work.token();
         let mut status = sandbox.status();
-        if !matches!(&status.life, Life::Running(running) if Arc::ptr_eq(&running.guest, guest)) {
+        if !status.has_guest(guest) {
             return;
         }
         tracing::warn!(%error, "a sandbox failed");
         let life = std::mem::replace(&mut status.life, Life::Over(error.clone()));
         self.retire(life, &status.record.state, error.clone());
-        status.record.state = Whereabouts::Failed(error);
+        status.record.set_state(Whereabouts::Failed(error.clone()));
         if let Err(error) = self.records.save(sandbox.id.as_str(), &status.record) {
             tracing::warn!(%error, "cannot record why");
         }
+        status.journal.end_commands(&error);
+        sandbox.clocks_changed.notify_one();
     }
 
     /// Frees what a sandbox held in a `life` that is over. Its running calls get `reason`.
@@ -183,7 +221,7 @@ impl Sandboxes {
                 self.work.spawn_blocking(move || sandboxes.factory.discard(id));
             }
             (_, Whereabouts::Paused(_)) => self.litter.notify_one(),
-            (_, Whereabouts::Failed(_)) => {}
+            (_, Whereabouts::Failed(_) | Whereabouts::Removed(_)) => {}
         }
     }
 }
@@ -193,5 +231,5 @@ fn unknown(id: &SandboxId) -> Error {
 }
 
 fn stopping() -> Error {
-    Error::platform("the daemon is stopping; try again")
+    Error::new(ErrorCode::Unavailable, "the daemon is stopping; try again")
 }

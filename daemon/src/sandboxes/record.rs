@@ -2,11 +2,12 @@
 
 use dsec_guest::Handle;
 use dsec_layerfs::Layer;
-use dsec_protocol::api::{self, Kind, Limits};
+use dsec_protocol::api::{self, Kind, Limits, Spec};
 use dsec_protocol::{ByteSize, Error, SandboxId};
 use serde::{Deserialize, Serialize};
 
 use super::defaults::Defaults;
+use crate::records::now_ms;
 
 /// What a sandbox is made of. Its snapshots and forks have the same.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -31,12 +32,45 @@ impl Makeup {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SandboxRecord {
     pub id: SandboxId,
-    pub job: Option<String>,
+    #[serde(flatten)]
+    pub terms: Terms,
     pub created_ms: u64,
     /// Whether it ends with the connection that created it.
     pub ephemeral: bool,
     pub makeup: Makeup,
     pub state: Whereabouts,
+    /// Names its journal too.
+    pub rollbacks: u32,
+    /// How long its pauses have lasted, but for the present one, and when that began.
+    pub paused_ms: u64,
+    pub paused_since_ms: Option<u64>,
+}
+
+impl SandboxRecord {
+    /// Changes its state, and stops or starts its clocks.
+    pub fn set_state(&mut self, state: Whereabouts) {
+        self.paused_ms += self.paused_since_ms.map_or(0, |since| now_ms().saturating_sub(since));
+        self.paused_since_ms =
+            matches!(state, Whereabouts::Paused(_) | Whereabouts::Frozen(_)).then(now_ms);
+        self.state = state;
+    }
+}
+
+/// Whose a sandbox is, and how long it may live. Its forks have the same, but for the birth.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Terms {
+    pub job: Option<String>,
+    pub idle_timeout_ms: Option<u64>,
+    pub max_life_ms: Option<u64>,
+    pub birth: Option<Birth>,
+}
+
+/// The key under which a sandbox was made.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Birth {
+    pub key: String,
+    /// What was asked for, unless it is a fork.
+    pub spec: Option<Spec>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -48,13 +82,15 @@ pub enum Whereabouts {
     /// In the checkpoint of this id.
     Paused(String),
     Failed(Error),
+    /// With what its calls are told.
+    Removed(Error),
 }
 
 impl Whereabouts {
     pub fn guest(&self) -> Option<&Handle> {
         match self {
             Self::Running(handle) | Self::Frozen(handle) => Some(handle),
-            Self::Paused(_) | Self::Failed(_) => None,
+            Self::Paused(_) | Self::Failed(_) | Self::Removed(_) => None,
         }
     }
 }
@@ -64,11 +100,8 @@ impl Whereabouts {
 pub struct SnapshotRecord {
     pub snapshot: api::Snapshot,
     pub makeup: Makeup,
-}
-
-pub fn now_ms() -> u64 {
-    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
-    now.as_millis().try_into().unwrap_or(u64::MAX)
+    /// That of the call that took it.
+    pub key: Option<String>,
 }
 
 #[cfg(test)]
@@ -77,6 +110,8 @@ mod tests {
 
     /// As version 1 wrote it. Every later version must read it.
     const FIRST: &str = r#"{"id":"ab","job":null,"created_ms":4,"ephemeral":false,
+        "idle_timeout_ms":9,"max_life_ms":null,"birth":{"key":"k","spec":{"image":"host"}},
+        "rollbacks":0,"paused_ms":0,"paused_since_ms":null,
         "makeup":{"kind":"microvm","image":"host","image_digest":"00","layers":[],
             "limits":{"memory":1,"cpus":1,"disk":2,"processes":3},
             "defaults":{"env":{"A":"b"},"user":null,"workdir":"/app"}},

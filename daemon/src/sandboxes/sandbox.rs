@@ -3,22 +3,35 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use dsec_guest::{Guest, OpenLayer, blocking, capabilities};
-use dsec_protocol::api::{self, State};
+use dsec_protocol::api::{self, Key, Request, State};
 use dsec_protocol::{Error, Result, SandboxId};
+use tokio::sync::{Notify, RwLock, RwLockReadGuard};
 
 use super::record::{Makeup, SandboxRecord, Whereabouts};
+use crate::journal::{Call, Journal};
 use crate::lock;
 
 pub struct Sandbox {
     pub id: SandboxId,
     status: Mutex<Status>,
-    /// Held through a snapshot, a pause, a resume or a rollback, and waited for by new calls.
-    pub(super) changing: tokio::sync::Mutex<()>,
+    /// Written through a checkpoint and a change of guest. Read while a command's progress is
+    /// journalled, so that a checkpoint and the journal of that moment agree.
+    pub(super) changing: RwLock<()>,
+    /// Says that it was paused or resumed.
+    pub(super) clocks_changed: Notify,
+}
+
+/// A call, and the journal that has it.
+#[derive(Clone)]
+pub struct Recorded {
+    pub journal: Arc<Journal>,
+    pub call: Arc<Call>,
 }
 
 pub(super) struct Status {
     pub record: SandboxRecord,
     pub life: Life,
+    pub journal: Arc<Journal>,
 }
 
 #[derive(Clone)]
@@ -55,17 +68,26 @@ impl Status {
         }
     }
 
+    pub fn has_guest(&self, guest: &Arc<Guest>) -> bool {
+        matches!(&self.life, Life::Running(running) if Arc::ptr_eq(&running.guest, guest))
+    }
+
+    pub fn is_removed(&self) -> bool {
+        matches!(self.record.state, Whereabouts::Removed(_))
+    }
+
     pub fn is_frozen(&self) -> bool {
         matches!(self.record.state, Whereabouts::Frozen(_))
     }
 }
 
 impl Sandbox {
-    pub(super) fn new(record: SandboxRecord, life: Life) -> Self {
+    pub(super) fn new(record: SandboxRecord, life: Life, journal: Arc<Journal>) -> Self {
         Self {
             id: record.id.clone(),
-            status: Mutex::new(Status { record, life }),
-            changing: Default::default(),
+            status: Mutex::new(Status { record, life, journal }),
+            changing: RwLock::default(),
+            clocks_changed: Notify::new(),
         }
     }
 
@@ -73,15 +95,47 @@ impl Sandbox {
         lock(&self.status)
     }
 
+    pub fn journal(&self) -> Arc<Journal> {
+        self.history().1
+    }
+
+    /// How many rollbacks it has had, and its journal since the last.
+    pub fn history(&self) -> (u32, Arc<Journal>) {
+        let status = self.status();
+        (status.record.rollbacks, status.journal.clone())
+    }
+
+    /// Journals a call that is about to be made. Returns `None` if its key was taken meanwhile.
+    pub fn begin(&self, key: Option<&Key>, request: &Request) -> Result<Option<Recorded>> {
+        let status = self.status();
+        if let Whereabouts::Removed(error) = &status.record.state {
+            return Err(error.clone());
+        }
+        let journal = status.journal.clone();
+        Ok(journal.begin(&self.id, key, request)?.map(|call| Recorded { journal, call }))
+    }
+
+    /// Keeps it from being saved or given another guest, unless it no longer has this one.
+    pub(super) async fn hold(&self, guest: &Arc<Guest>) -> Option<RwLockReadGuard<'_, ()>> {
+        let held = self.changing.read().await;
+        self.status().has_guest(guest).then_some(held)
+    }
+
+    /// A name for the call with `key` that no other call on this host has, and that no user can give.
+    pub(super) fn qualify(&self, key: &Key) -> String {
+        format!("{}\n{}\n{}", self.id, self.status().record.rollbacks, key.name)
+    }
+
     pub fn describe(&self) -> api::Sandbox {
         let status = self.status();
-        let Status { record, life } = &*status;
+        let Status { record, life, .. } = &*status;
         let (state, pid, failure) = match life {
             Life::Running(running) if status.is_frozen() => {
                 (State::Paused, running.guest.handle().pid, None)
             }
             Life::Running(running) => (State::Running, running.guest.handle().pid, None),
             Life::Paused => (State::Paused, 0, None),
+            Life::Over(error) if status.is_removed() => (State::Removed, 0, Some(error.clone())),
             Life::Over(error) => (State::Failed, 0, Some(error.clone())),
         };
         api::Sandbox {
@@ -93,7 +147,10 @@ impl Sandbox {
             image: record.makeup.image.clone(),
             image_digest: record.makeup.image_digest.clone(),
             limits: record.makeup.limits,
-            job: record.job.clone(),
+            job: record.terms.job.clone(),
+            idle_timeout_ms: record.terms.idle_timeout_ms,
+            max_life_ms: record.terms.max_life_ms,
+            rollbacks: record.rollbacks,
             created_ms: record.created_ms,
             pid,
             memory_used: None,

@@ -1,27 +1,41 @@
-//! Snapshots and forks.
+//! Snapshots.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use dsec_guest::{Afterwards, Checkpoint, blocking, capabilities};
-use dsec_protocol::{Error, ErrorCode, Result, SandboxId, api};
-use tokio::task::JoinSet;
-use tokio_util::sync::CancellationToken;
+use dsec_protocol::api::{self, Key};
+use dsec_protocol::{Error, ErrorCode, Result};
 
 use super::Sandboxes;
 use super::create::Seed;
-use super::record::{Makeup, SnapshotRecord, now_ms};
+use super::record::{Makeup, SnapshotRecord};
 use super::sandbox::{Life, Running, Sandbox};
+use crate::journal::Owner;
 use crate::lock;
+use crate::records::now_ms;
 
-/// As many as the largest job that DSec is built for.
-const MAX_FORKS: u16 = 32_000;
+const MAX_NAME: usize = 128;
 
 impl Sandboxes {
     /// Saves a running or a paused sandbox. Once this returns, the snapshot survives a power cut.
-    pub async fn snapshot(self: &Arc<Self>, id: &SandboxId) -> Result<api::Snapshot> {
-        let (sandbox, _turn) = (self.get(id)?, self.turn_to_save().await?);
-        let (Seed { makeup, .. }, checkpoint) = self.seed_from_sandbox(&sandbox, true).await?;
+    pub async fn snapshot(
+        self: &Arc<Self>,
+        sandbox: &Sandbox,
+        name: Option<String>,
+        key: Option<&Key>,
+    ) -> Result<api::Snapshot> {
+        let key = key.map(|key| sandbox.qualify(key));
+        // A daemon may have died after it had taken this one, and before it could say so.
+        if let Some(taken) =
+            lock(&self.snapshots).values().find(|it| key.is_some() && it.key == key)
+        {
+            return Ok(taken.snapshot.clone());
+        }
+        check_name(&lock(&self.snapshots), name.as_deref())?;
+        let _turn = self.turn_to_save().await?;
+        let (Seed { makeup, history, .. }, checkpoint) =
+            self.seed_from_sandbox(sandbox, true).await?;
         // A paused sandbox gives the same checkpoint each time.
         let checkpoint = if checkpoint.is_stored() {
             self.factory.checkpoints().duplicate(&checkpoint)?
@@ -30,71 +44,34 @@ impl Sandboxes {
         };
         let snapshot = api::Snapshot {
             id: checkpoint.id().to_owned(),
-            sandbox: id.clone(),
+            name,
+            sandbox: sandbox.id.clone(),
             kind: makeup.kind,
             holds: capabilities(makeup.kind).snapshot_holds,
             image: makeup.image.clone(),
-            job: sandbox.status().record.job.clone(),
+            job: sandbox.status().record.terms.job.clone(),
             size: checkpoint.size(),
             created_ms: now_ms(),
         };
         let sandboxes = self.clone();
         blocking(move || {
-            sandboxes.factory.checkpoints().persist(&checkpoint)?;
-            let record = SnapshotRecord { snapshot: snapshot.clone(), makeup };
-            let records = &sandboxes.snapshot_records;
-            records.save(&snapshot.id, &record)?;
-            records.flush(&snapshot.id).inspect_err(|_| records.delete(&snapshot.id))?;
-            lock(&sandboxes.snapshots).insert(snapshot.id.clone(), record);
+            let (id, records) = (snapshot.id.as_str(), &sandboxes.snapshot_records);
+            let save = || {
+                sandboxes.factory.checkpoints().persist(&checkpoint)?;
+                history.iter().try_for_each(|history| sandboxes.shelf.save(id, history))?;
+                let record = SnapshotRecord { snapshot: snapshot.clone(), makeup, key };
+                records.save(id, &record)?;
+                let listed = records.flush(id).and_then(|()| {
+                    let mut snapshots = lock(&sandboxes.snapshots);
+                    check_name(&snapshots, snapshot.name.as_deref())?;
+                    Ok(snapshots.insert(id.to_owned(), record))
+                });
+                listed.inspect_err(|_| records.delete(id))
+            };
+            save().inspect_err(|_| sandboxes.shelf.remove(Owner::Snapshot(id)))?;
             Ok(snapshot)
         })
         .await
-    }
-
-    /// Makes `count` sandboxes that go on from where this one is, or none.
-    pub async fn fork(
-        self: &Arc<Self>,
-        id: &SandboxId,
-        count: u16,
-        files_only: bool,
-        abandoned: &CancellationToken,
-    ) -> Result<Vec<api::Sandbox>> {
-        if !(1..=MAX_FORKS).contains(&count) {
-            return Err(Error::invalid(format!(
-                "cannot make {count} forks; ask for 1 to {MAX_FORKS}"
-            )));
-        }
-        let (_busy, sandbox) = (self.work.token(), self.get(id)?);
-        let turn = self.turn_to_save().await?;
-        let (seed, checkpoint) = self.seed_from_sandbox(&sandbox, files_only).await?;
-        // The forks run from memory meanwhile. The store is what lets a later daemon adopt them.
-        let checkpoints = self.factory.checkpoints().clone();
-        tokio::task::spawn_blocking(move || {
-            if let Err(error) = checkpoints.persist(&checkpoint) {
-                tracing::warn!(%error, "forks will not outlive this daemon");
-            }
-            drop(turn);
-        });
-
-        let (job, give_up) = (sandbox.status().record.job.clone(), abandoned.child_token());
-        let mut forks = JoinSet::new();
-        for _ in 0..count {
-            let (sandboxes, seed, job, give_up) =
-                (self.clone(), seed.clone(), job.clone(), give_up.clone());
-            forks.spawn(async move { sandboxes.sprout(seed, job, &give_up, None).await });
-        }
-        let (mut children, mut failure) = (Vec::new(), None);
-        while let Some(forked) = forks.join_next().await {
-            match forked.map_err(Error::platform).flatten() {
-                Ok(child) => children.push(child),
-                Err(error) => failure = failure.or(Some(error)).inspect(|_| give_up.cancel()),
-            }
-        }
-        if give_up.is_cancelled() {
-            children.iter().for_each(|child| drop(self.remove(&child.id)));
-            return Err(failure.unwrap_or_else(|| Error::platform("the client has gone")));
-        }
-        Ok(children)
     }
 
     /// Oldest first.
@@ -108,8 +85,10 @@ impl Sandboxes {
     /// Forgets a snapshot. What was made from it goes on.
     pub fn remove_snapshot(&self, id: &str) -> Result<()> {
         let mut snapshots = lock(&self.snapshots);
-        snapshots.remove(id).ok_or_else(|| unknown(id))?;
-        self.snapshot_records.delete(id);
+        let id = resolve(&snapshots, id)?.snapshot.id.clone();
+        snapshots.remove(&id);
+        self.snapshot_records.delete(&id);
+        self.shelf.remove(Owner::Snapshot(&id));
         self.litter.notify_one();
         Ok(())
     }
@@ -132,8 +111,9 @@ impl Sandboxes {
     }
 
     pub(super) async fn seed_from_snapshot(&self, id: &str) -> Result<Seed> {
-        let makeup = lock(&self.snapshots).get(id).ok_or_else(|| unknown(id))?.makeup.clone();
-        Ok(self.seed_from_store(id.to_owned(), makeup).await?.0)
+        let SnapshotRecord { snapshot, makeup, .. } = resolve(&lock(&self.snapshots), id)?.clone();
+        let history = Some(self.shelf.history_of(&snapshot.id)?);
+        Ok(Seed { history, ..self.seed_from_store(snapshot.id, makeup).await?.0 })
     }
 
     pub(super) async fn seed_from_store(
@@ -151,12 +131,12 @@ impl Sandboxes {
     }
 
     /// The sandbox as it is now. A paused one stays paused.
-    async fn seed_from_sandbox(
+    pub(super) async fn seed_from_sandbox(
         &self,
         sandbox: &Sandbox,
         files_only: bool,
     ) -> Result<(Seed, Checkpoint)> {
-        let _changing = sandbox.changing.lock().await;
+        let _changing = sandbox.changing.write().await;
         if !files_only {
             sandbox.refuse_to_lose_processes("its forks would start without them").await?;
         }
@@ -166,7 +146,7 @@ impl Sandboxes {
                 if status.is_frozen() { Afterwards::StayFrozen } else { Afterwards::GoOn };
             (status.life.clone(), status.record.makeup.clone(), afterwards)
         };
-        match life {
+        let (seed, checkpoint) = match life {
             Life::Running(running) => {
                 let checkpoint = self.checkpoint(&running, afterwards).await?;
                 Ok((
@@ -179,7 +159,8 @@ impl Sandboxes {
                 self.seed_from_store(paused_in, makeup).await
             }
             Life::Over(error) => Err(error),
-        }
+        }?;
+        Ok((Seed { history: Some(sandbox.journal().mark()), ..seed }, checkpoint))
     }
 
     pub(super) async fn checkpoint(
@@ -192,9 +173,27 @@ impl Sandboxes {
     }
 }
 
-fn unknown(id: &str) -> Error {
-    Error::new(
-        ErrorCode::NotFound,
-        format!("there is no snapshot {id:?}; `dsec snapshot ls` lists them"),
-    )
+/// The snapshot with this id or name.
+fn resolve<'a>(
+    snapshots: &'a BTreeMap<String, SnapshotRecord>,
+    wanted: &str,
+) -> Result<&'a SnapshotRecord> {
+    let named = || snapshots.values().find(|it| it.snapshot.name.as_deref() == Some(wanted));
+    snapshots.get(wanted).or_else(named).ok_or_else(|| {
+        Error::new(
+            ErrorCode::NotFound,
+            format!("there is no snapshot {wanted:?}; `dsec snapshot ls` lists them"),
+        )
+    })
+}
+
+fn check_name(snapshots: &BTreeMap<String, SnapshotRecord>, name: Option<&str>) -> Result<()> {
+    let Some(name) = name else { return Ok(()) };
+    api::check_label("a snapshot's name", name, MAX_NAME)?;
+    if resolve(snapshots, name).is_ok() {
+        return Err(Error::invalid(format!(
+            "there is a snapshot {name:?} already; remove it, or choose another name"
+        )));
+    }
+    Ok(())
 }

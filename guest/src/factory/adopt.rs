@@ -5,7 +5,7 @@ use std::fs;
 use std::mem::ManuallyDrop;
 
 use dsec_agent::context::Context;
-use dsec_protocol::{Error, Result, SandboxId};
+use dsec_protocol::{Error, Progress, Result, SandboxId};
 
 use super::Factory;
 use crate::cell::AGENT_SOCKET;
@@ -15,11 +15,13 @@ use crate::{Guest, Handle, IntoCallError};
 impl Factory {
     /// Takes over a guest that an earlier daemon started, whose workload may be frozen. This blocks.
     ///
-    /// One that lives but cannot be served is left running: the next daemon may do better.
+    /// One that lives but cannot be served is left running: the next daemon may do better. Only for
+    /// one that has ended does the error say that it is lost.
     pub fn adopt(&self, handle: &Handle, sandbox: &SandboxId) -> Result<Guest> {
         let cell = self.cells.claim(handle.id.clone());
         if !cell.holds(handle.pid) {
-            return Err(Error::platform("it ended while no daemon was running"));
+            return Err(Error::platform("it ended while no daemon was running")
+                .with_progress(Progress::SandboxLost));
         }
         let mut cell = ManuallyDrop::new(cell);
         cell.find_process(handle.pid).or_fail()?;

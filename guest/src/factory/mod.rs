@@ -58,8 +58,9 @@ impl Factory {
     pub fn open(settings: &Settings, store: &Store) -> Result<Arc<Self>> {
         let directory = settings.home.join("guests");
         fs::create_dir_all(&directory).cannot("make the guests' directory").or_fail()?;
+        let checkpoints =
+            Arc::new(Checkpoints::recover(store.clone(), settings.home.join("spool"))?);
         let cells = Cells { directory, cgroup: cgroup::open_root(&settings.home).or_fail()? };
-        let checkpoints = Arc::new(Checkpoints::new(store.clone()));
         let backends = BTreeMap::from([
             (
                 Kind::Container,

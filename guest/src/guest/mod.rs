@@ -110,6 +110,17 @@ impl Guest {
         }
     }
 
+    /// Makes a call whose answer does not matter.
+    pub fn tell_soon(&self, request: Request) {
+        let agent = self.agent.clone();
+        tokio::spawn(async move { agent.call(&request).await });
+    }
+
+    /// Whether its agent has closed the connection, so that it has ended or is about to.
+    pub fn is_silent(&self) -> bool {
+        self.agent.is_closed()
+    }
+
     /// The cause behind a call's `error`: the guest's end, if it has ended.
     pub async fn explain(&self, error: Error) -> Error {
         if self.agent.is_closed() { self.ended().await } else { tame(error) }

@@ -77,12 +77,6 @@ impl Guest {
         freezes.past += freezes.since.take().map_or(Duration::ZERO, |since| since.elapsed());
     }
 
-    /// [`Self::thaw`] without the wait, for a workload that a daemon's death has left frozen.
-    pub fn thaw_soon(&self) {
-        let agent = self.agent.clone();
-        tokio::spawn(async move { agent.call(&Request::Thaw {}).await });
-    }
-
     /// For how long this daemon has had its workload frozen, in all.
     pub fn time_frozen(&self) -> Duration {
         let freezes = lock(&self.freezes);

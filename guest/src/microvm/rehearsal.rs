@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use dsec_agent::api::{Request, Start};
+use dsec_agent::api::{Exec, Request, Start};
 use dsec_agent::context::Context;
 use dsec_layerfs::{Layer, Store};
 use dsec_protocol::api::Limits;
@@ -68,7 +68,11 @@ fn run_command(clone: &mut MicroVm, cell: &Cell, store: &Store, layer: Layer) ->
                 restored: false,
             }))
             .await?;
-        agent.call(&Request::Exec(Command::argv([PROGRAM]))).await.map(drop)
+        let command = Command::argv([PROGRAM]);
+        agent
+            .call(&Request::Exec(Exec { number: 1, command, input_from: 0, output_from: 0 }))
+            .await
+            .map(drop)
     });
     let result = tokio::runtime::Handle::current().block_on(calls);
     let result = result.unwrap_or_else(|_| Err(Error::platform("its first clone did not answer")));

@@ -16,7 +16,7 @@ impl Client {
     pub async fn upload(&self, source: &Path, id: &SandboxId, destination: &Path) -> Result<()> {
         let (path, name) = (bytes_of(destination), bytes_of(tree::name_of(source)));
         let request = Request::Upload { id: id.clone(), path, name };
-        let Call { input, events, .. } = self.0.start(&request).await?;
+        let Call { input, events, .. } = self.call(request).await?;
         let (source, runtime) = (source.to_owned(), Handle::current());
         let packed = blocking(move || {
             let sender = Sender { input: &input, runtime: &runtime };
@@ -43,7 +43,7 @@ impl Client {
             )));
         }
         let request = Request::Download { id: id.clone(), path: bytes_of(source) };
-        let events = self.0.start(&request).await?.events;
+        let events = self.call(request).await?.events;
         let (name, destination) = (tree::name_of(source).to_owned(), destination.to_owned());
         let runtime = Handle::current();
         blocking(move || {

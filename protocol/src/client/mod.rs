@@ -1,21 +1,28 @@
 //! The daemon's calls as methods.
 
 mod copy;
+mod journal;
 
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+pub use journal::Items;
 use serde_bytes::ByteBuf;
 use tokio::net::UnixStream;
 
-use crate::api::{Host, Image, Request, Response, Sandbox, Snapshot, Spec};
+use crate::api::{
+    CallRef, Host, Image, Job, Key, Lease, Request, Response, Sandbox, Snapshot, Spec,
+};
 use crate::mux::{Call, Caller, Event, Stream};
-use crate::{Command, Error, Exit, Progress, Result, SandboxId};
+use crate::{Address, Command, Control, Error, Exit, Progress, Result, SandboxId};
 
 /// One connection to a daemon. Clones share it, and any number of calls may run on it at once.
 #[derive(Clone)]
-pub struct Client(Caller<Request, Response>);
+pub struct Client {
+    caller: Caller<Request, Response>,
+    key: Option<Key>,
+}
 
 /// All that a finished command produced.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -32,7 +39,7 @@ pub struct Output {
 /// Makes a call and takes the response apart.
 macro_rules! ask {
     ($client:expr, $request:expr, $pattern:pat => $value:expr) => {
-        match $client.0.call(&$request).await? {
+        match $client.call($request).await?.events.reply().await? {
             $pattern => Ok($value),
             other => Err(unexpected(&other)),
         }
@@ -61,8 +68,32 @@ impl Response {
 impl Client {
     /// Connects to the daemon that listens on `socket`.
     pub async fn connect(socket: &Path) -> io::Result<Self> {
-        let (reader, writer) = UnixStream::connect(socket).await?.into_split();
-        Ok(Self(Caller::new(reader, writer, "the daemon")))
+        Self::connect_to(&Address::Unix(socket.to_owned())).await
+    }
+
+    /// Connects to the daemon at `address`.
+    pub async fn connect_to(address: &Address) -> io::Result<Self> {
+        address.connect().await.map(Self::over)
+    }
+
+    /// Speaks to the daemon at the other end of `stream`.
+    pub fn over(stream: UnixStream) -> Self {
+        let (reader, writer) = stream.into_split();
+        Self { caller: Caller::new(reader, writer, "the daemon"), key: None }
+    }
+
+    /// The same connection, for one call that is to happen at most once under `key`.
+    #[must_use]
+    pub fn keyed(&self, key: impl Into<Option<Key>>) -> Self {
+        Self { caller: self.caller.clone(), key: key.into() }
+    }
+
+    /// Starts any call.
+    pub async fn call(&self, request: Request) -> Result<Call<Response>> {
+        match self.key.clone() {
+            Some(key) => self.caller.start(&Request::Keyed { key, request: request.into() }).await,
+            None => self.caller.start(&request).await,
+        }
     }
 
     /// Starts a sandbox.
@@ -72,7 +103,13 @@ impl Client {
 
     /// All sandboxes, oldest first.
     pub async fn list(&self) -> Result<Vec<Sandbox>> {
-        ask!(self, Request::List {}, Response::Sandboxes(sandboxes) => sandboxes)
+        ask!(self, Request::List { job: None }, Response::Sandboxes(sandboxes) => sandboxes)
+    }
+
+    /// The sandboxes of `job`, oldest first.
+    pub async fn list_job(&self, job: &str) -> Result<Vec<Sandbox>> {
+        let request = Request::List { job: Some(job.to_owned()) };
+        ask!(self, request, Response::Sandboxes(sandboxes) => sandboxes)
     }
 
     /// One sandbox, with its memory use.
@@ -87,7 +124,27 @@ impl Client {
 
     /// Starts a command whose streams the caller will drive. See [`Response::into_exit`].
     pub async fn start(&self, id: &SandboxId, command: Command) -> Result<Call<Response>> {
-        self.0.start(&Request::Exec { id: id.clone(), command }).await
+        self.call(Request::Exec { id: id.clone(), command, output_from: 0 }).await
+    }
+
+    /// Starts a command and leaves it running. Returns its number.
+    pub async fn start_detached(&self, id: &SandboxId, command: Command) -> Result<u64> {
+        ask!(self, Request::Start { id: id.clone(), command }, Response::Started { number } => number)
+    }
+
+    /// As [`Self::start`], for a command that is running or has run. Skips `output_from` bytes.
+    pub async fn attach(
+        &self,
+        id: &SandboxId,
+        call: CallRef,
+        output_from: u64,
+    ) -> Result<Call<Response>> {
+        self.call(Request::Attach { id: id.clone(), call, output_from }).await
+    }
+
+    /// Steers a command, unless it has ended.
+    pub async fn control(&self, id: &SandboxId, call: CallRef, control: Control) -> Result<()> {
+        ask!(self, Request::Control { id: id.clone(), call, control }, Response::Done {} => ())
     }
 
     /// Runs a command on `stdin` and collects its output.
@@ -116,7 +173,14 @@ impl Client {
 
     /// Saves a sandbox. Once this returns, the snapshot survives a power cut.
     pub async fn snapshot(&self, id: &SandboxId) -> Result<Snapshot> {
-        ask!(self, Request::Snapshot { id: id.clone() }, Response::Snapshot(snapshot) => snapshot)
+        let request = Request::Snapshot { id: id.clone(), name: None };
+        ask!(self, request, Response::Snapshot(snapshot) => snapshot)
+    }
+
+    /// As [`Self::snapshot`], under a name, which makes it outlive its job.
+    pub async fn snapshot_as(&self, id: &SandboxId, name: &str) -> Result<Snapshot> {
+        let request = Request::Snapshot { id: id.clone(), name: Some(name.to_owned()) };
+        ask!(self, request, Response::Snapshot(snapshot) => snapshot)
     }
 
     /// All snapshots, oldest first.
@@ -141,7 +205,7 @@ impl Client {
     pub async fn roll_back(&self, id: &SandboxId, snapshot: &str, files_only: bool) -> Result<()> {
         let request =
             Request::Rollback { id: id.clone(), snapshot: snapshot.to_owned(), files_only };
-        ask!(self, request, Response::Done {} => ())
+        ask!(self, request, Response::RolledBack { .. } => ())
     }
 
     /// Stops a sandbox and frees its memory. Any call that needs it to run resumes it.
@@ -152,6 +216,31 @@ impl Client {
     /// Lets a paused sandbox run again.
     pub async fn resume(&self, id: &SandboxId) -> Result<()> {
         ask!(self, Request::Resume { id: id.clone() }, Response::Done {} => ())
+    }
+
+    /// All jobs.
+    pub async fn jobs(&self) -> Result<Vec<Job>> {
+        ask!(self, Request::ListJobs {}, Response::Jobs(jobs) => jobs)
+    }
+
+    /// Pauses all sandboxes of a job that have not failed.
+    pub async fn pause_job(&self, job: &str) -> Result<()> {
+        ask!(self, Request::PauseJob { job: job.to_owned() }, Response::Done {} => ())
+    }
+
+    /// Resumes them.
+    pub async fn resume_job(&self, job: &str) -> Result<()> {
+        ask!(self, Request::ResumeJob { job: job.to_owned() }, Response::Done {} => ())
+    }
+
+    /// Removes a job's sandboxes, its snapshots that have no name and its lease.
+    pub async fn remove_job(&self, job: &str) -> Result<()> {
+        ask!(self, Request::RemoveJob { job: job.to_owned() }, Response::Done {} => ())
+    }
+
+    /// Takes or renews a job's lease, or without one gives it up.
+    pub async fn lease(&self, job: &str, lease: Option<Lease>) -> Result<()> {
+        ask!(self, Request::Lease { job: job.to_owned(), lease }, Response::Done {} => ())
     }
 
     /// Makes an image of `source`, an absolute path on the daemon's host.
@@ -178,7 +267,7 @@ impl Client {
     /// Stops the daemon and waits until it is gone. Sandboxes go on unless `destroy` is set.
     pub async fn shutdown(&self, destroy: bool) -> Result<()> {
         ask!(self, Request::Shutdown { destroy }, Response::Done {} => ())?;
-        self.0.closed().await;
+        self.caller.closed().await;
         Ok(())
     }
 }

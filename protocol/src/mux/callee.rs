@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::caller::READ_BUFFER;
 use super::flow::{Inlet, Outlet, Route};
-use super::wire::{Frame, Outbox, read_hello, violation};
+use super::wire::{Frame, Outbox, WHOLE_CONNECTION, read_hello, violation};
 use crate::{Control, Error, ErrorCode, Progress, Result, frame};
 
 /// Calls that one connection may have running: twice the largest job that DSec is built for.
@@ -74,6 +74,11 @@ impl Input {
     pub async fn read(&mut self) -> Option<Vec<u8>> {
         self.0.recv().await.map(|(_, bytes)| bytes)
     }
+
+    /// Whether the caller has closed the input, and not merely gone.
+    pub fn was_closed(&self) -> bool {
+        self.0.closed.load(std::sync::atomic::Ordering::Acquire)
+    }
 }
 
 impl<Q: DeserializeOwned, R: Serialize, S: AsyncRead + Unpin> Callee<Q, R, S> {
@@ -118,6 +123,15 @@ impl<Q: DeserializeOwned, R: Serialize, S: AsyncRead + Unpin> Callee<Q, R, S> {
                 },
             };
             self.outbox.send(&Frame::<()>::Fail { call, error }).await?;
+        }
+    }
+
+    /// Tells the caller why its connection ends, and waits until that has been written.
+    pub async fn refuse(self, error: Error) {
+        let outbox = self.outbox.clone();
+        drop(self);
+        if outbox.send(&Frame::<()>::Fail { call: WHOLE_CONNECTION, error }).await.is_ok() {
+            outbox.flush().await;
         }
     }
 

@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::sync::{oneshot, watch};
 
 use super::flow::{Gone, Inlet, Outlet, Route};
-use super::wire::{Frame, Outbox, Stream, read_hello, violation};
+use super::wire::{Frame, Outbox, Stream, WHOLE_CONNECTION, read_hello, violation};
 use crate::{Control, Error, Progress, Result, frame};
 
 /// Enough for a small frame in one read, and little enough to keep for every idle sandbox.
@@ -143,6 +143,7 @@ async fn dispatch<R: DeserializeOwned>(
                 }
             }
             Frame::Reply { call, response } => shared.finish(call, Ok(response)),
+            Frame::Fail { call: WHOLE_CONNECTION, error } => return Err(io::Error::other(error)),
             Frame::Fail { call, error } => shared.finish(call, Err(error)),
             _ => return Err(violation("it sent a frame that only a caller may send")),
         }

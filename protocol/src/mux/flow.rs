@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use tokio::sync::{Semaphore, mpsc};
 
@@ -17,7 +17,8 @@ pub const MAX_DATA: usize = 64 << 10;
 /// The least credit that a data frame costs, so that tiny frames cannot queue up in great numbers.
 const MIN_COST: u32 = 256;
 
-fn cost(bytes: &[u8]) -> u32 {
+/// The credit that a data frame of `bytes` takes.
+pub fn cost(bytes: &[u8]) -> u32 {
     u32::try_from(bytes.len()).unwrap_or(u32::MAX).max(MIN_COST)
 }
 
@@ -54,10 +55,15 @@ pub(super) struct Inlet {
     queue: mpsc::UnboundedReceiver<(Stream, Vec<u8>)>,
     outstanding: Arc<AtomicU32>,
     owed: u32,
+    /// Whether the peer has said that its last piece was the last.
+    pub closed: Arc<AtomicBool>,
 }
 
 impl Inlet {
     /// The next piece, or `None` after the last. Cancelling it loses nothing.
+    ///
+    /// The credit for a piece goes back no sooner than the next call of this. So the peer may take
+    /// credit to mean that the piece has been dealt with.
     pub async fn recv(&mut self) -> Option<(Stream, Vec<u8>)> {
         if self.owed >= WINDOW / 4 {
             // The peer may spend the credit as soon as it is queued, so it is booked first.
@@ -102,6 +108,7 @@ pub(super) struct Route {
     queue: Option<mpsc::UnboundedSender<(Stream, Vec<u8>)>>,
     outstanding: Arc<AtomicU32>,
     credit: Arc<Semaphore>,
+    closed: Arc<AtomicBool>,
 }
 
 impl Route {
@@ -109,9 +116,20 @@ impl Route {
         let (sender, queue) = mpsc::unbounded_channel();
         let outstanding = Arc::new(AtomicU32::new(0));
         let credit = Arc::new(Semaphore::new(WINDOW as usize));
-        let route =
-            Self { queue: Some(sender), outstanding: outstanding.clone(), credit: credit.clone() };
-        let inlet = Inlet { call, outbox: outbox.clone(), queue, outstanding, owed: 0 };
+        let route = Self {
+            queue: Some(sender),
+            outstanding: outstanding.clone(),
+            credit: credit.clone(),
+            closed: Arc::default(),
+        };
+        let inlet = Inlet {
+            call,
+            outbox: outbox.clone(),
+            queue,
+            outstanding,
+            owed: 0,
+            closed: route.closed.clone(),
+        };
         (route, inlet, Outlet { call, outbox: outbox.clone(), credit })
     }
 
@@ -138,6 +156,7 @@ impl Route {
     }
 
     pub fn close_inlet(&mut self) {
+        self.closed.store(true, Ordering::Release);
         self.queue = None;
     }
 }

@@ -11,5 +11,5 @@ mod wire;
 
 pub use callee::{Callee, Channels, Incoming, Input, Replier};
 pub use caller::{Call, Caller, Controller, Event, Events, InputWriter};
-pub use flow::{Gone, MAX_DATA, Outlet, WINDOW};
+pub use flow::{Gone, MAX_DATA, Outlet, WINDOW, cost};
 pub use wire::{Stream, VERSION};

@@ -11,6 +11,9 @@ use crate::{Control, Error, frame};
 /// The protocol version that this library speaks.
 pub const VERSION: u32 = 1;
 
+/// No call has this number. A failure under it is the callee's last frame.
+pub(super) const WHOLE_CONNECTION: u64 = 0;
+
 /// Frames that may wait for the socket before senders have to wait too.
 const OUTBOX_FRAMES: usize = 32;
 
@@ -57,10 +60,13 @@ pub(super) fn violation(what: &str) -> io::Error {
 pub(super) async fn read_hello(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<()> {
     let Hello { oldest, newest } = frame::decode(&frame::read(stream).await?)?;
     if !(oldest..=newest).contains(&VERSION) {
-        return Err(io::Error::other(format!(
-            "the peer speaks protocol versions {oldest} to {newest} and this side {VERSION}; \
+        return Err(io::Error::new(
+            io::ErrorKind::Unsupported,
+            format!(
+                "the peer speaks protocol versions {oldest} to {newest} and this side {VERSION}; \
              upgrade the older one"
-        )));
+            ),
+        ));
     }
     Ok(())
 }

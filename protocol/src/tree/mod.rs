@@ -60,7 +60,8 @@ enum Record {
 struct Attributes {
     /// Ignored on the first record: the receiver names that.
     name: ByteBuf,
-    mode: u32,
+    /// Without one, a file that is replaced keeps its own.
+    mode: Option<u32>,
     mtime: i64,
     mtime_ns: i64,
 }

@@ -38,7 +38,7 @@ impl<W: Write> Packer<W> {
         let metadata = file.metadata().map_err(failed("read", path))?;
         let attributes = Attributes {
             name: name.as_bytes().to_vec().into(),
-            mode: metadata.mode() & 0o1777,
+            mode: Some(metadata.mode() & 0o1777),
             mtime: metadata.mtime(),
             mtime_ns: metadata.mtime_nsec(),
         };

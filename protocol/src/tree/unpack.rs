@@ -7,8 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use rustix::fs::{
-    AtFlags, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, fchmod, futimens, mkdirat, openat,
-    renameat, symlinkat, unlinkat,
+    AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, fchmod, futimens, mkdirat,
+    openat, renameat, statat, symlinkat, unlinkat,
 };
 use rustix::io::Errno;
 
@@ -40,6 +40,8 @@ pub fn unpack(stream: impl Read, destination: &Path, name: &OsStr) -> Result<(),
     };
     if name != "." {
         check_name(name)?;
+    } else if matches!(record, Record::File(_)) {
+        return Err(failed("write", destination)(Errno::ISDIR));
     }
     fs::create_dir_all(&parent).map_err(failed("create", &parent))?;
     let directory = File::open(&parent).map_err(failed("open", &parent))?;
@@ -67,7 +69,11 @@ impl<R: Read> Unpacker<R> {
                 let file = openat(parent, partial, flags, Mode::RUSR | Mode::WUSR);
                 let mut file = File::from(file.map_err(failed("write", path))?);
                 self.content(path, |piece| write_sparsely(&mut file, piece))?;
-                apply(attributes, &file, path)
+                let replaced =
+                    || statat(parent, name, AtFlags::SYMLINK_NOFOLLOW).ok().map(|it| it.st_mode);
+                let is_file = |mode: &u32| FileType::from_raw_mode(*mode) == FileType::RegularFile;
+                let mode = attributes.mode.or_else(|| replaced().filter(is_file));
+                apply(attributes, mode.unwrap_or(0o644), &file, path)
             }),
             Record::Symlink { target, .. } => replace(parent, name, path, |partial| {
                 symlinkat(target.as_slice(), parent, partial).map_err(failed("write", path))
@@ -83,7 +89,11 @@ impl<R: Read> Unpacker<R> {
                 let directory = File::from(directory.map_err(failed("enter", path))?);
                 self.children(&directory, path, depth + 1)?;
                 // A directory that was there already keeps its own permissions.
-                if made { apply(attributes, &directory, path) } else { Ok(()) }
+                if made {
+                    apply(attributes, attributes.mode.unwrap_or(0o755), &directory, path)
+                } else {
+                    Ok(())
+                }
             }
             Record::End {} => Ok(()),
         }
@@ -147,12 +157,12 @@ fn replace(
         .inspect_err(|_| _ = unlinkat(parent, &partial, AtFlags::empty()))
 }
 
-fn apply(attributes: &Attributes, file: &File, path: &Path) -> Result<(), Error> {
+fn apply(attributes: &Attributes, mode: u32, file: &File, path: &Path) -> Result<(), Error> {
     let times = Timestamps {
         last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
         last_modification: Timespec { tv_sec: attributes.mtime, tv_nsec: attributes.mtime_ns },
     };
-    fchmod(file, Mode::from_raw_mode(attributes.mode & 0o1777))
+    fchmod(file, Mode::from_raw_mode(mode & 0o1777))
         .and_then(|()| futimens(file, &times))
         .map_err(failed("set the mode and time of", path))
 }

@@ -1,7 +1,7 @@
 //! Copying a paused machine's changed pages, and making the next snapshot of them.
 
-mod remote;
 mod staging;
+mod sys;
 
 use std::fs::File;
 use std::ops::Range;
@@ -18,6 +18,7 @@ use crate::{
     CHUNK, Changes, Error, Layout, PAGE_SIZE, Result, Snapshot, is_zero, ranges, sparse, to_usize,
 };
 pub(crate) use staging::{Staged, Stager};
+pub(crate) use sys::return_free_memory;
 
 /// The changed pages of a machine, safe from its going on.
 pub struct Capture {
@@ -59,7 +60,8 @@ impl Capture {
 
         let (mut stager, mut batches) = (Stager::new(spill), Vec::new());
         for (runs, mut bytes) in in_batches(changes.memory.iter().cloned()) {
-            remote::read(pid, base, &runs, &mut bytes).context("copy a guest's changed memory")?;
+            sys::read_memory(pid, base, &runs, &mut bytes)
+                .context("copy a guest's changed memory")?;
             batches.push(Batch { runs, bytes: stager.stage(bytes)? });
         }
         let in_file = changes.disk.iter().map(|run| run.start - memory_size..run.end - memory_size);

@@ -2,6 +2,7 @@
 
 mod fault_record;
 mod manifest;
+mod spool;
 mod stored;
 
 use std::collections::HashMap;

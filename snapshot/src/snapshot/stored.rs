@@ -13,6 +13,9 @@ use crate::{Error, Result, WorkingSet, lock, to_usize};
 /// Persisting is compression. More threads than this would take cores from the sandboxes.
 const MAX_THREADS: usize = 4;
 
+/// The next capture is quicker in memory that the allocator has kept, but that must not be much.
+const MAX_CHUNKS_KEPT_FOR_REUSE: usize = 128;
+
 /// Places in a pin. The other blobs follow, and are found through the manifest.
 const MANIFEST: usize = 0;
 const WORKING_SET: usize = 1;
@@ -36,7 +39,10 @@ impl Snapshot {
             written => written,
         };
         *pinned = Some(blobs?);
-        lock(&self.0.staged).clear();
+        let freed = std::mem::take(&mut *lock(&self.0.staged)).into_values().count();
+        if freed > MAX_CHUNKS_KEPT_FOR_REUSE {
+            crate::capture::return_free_memory();
+        }
         self.faults().save(store, &self.digest());
         Ok(())
     }

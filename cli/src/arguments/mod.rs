@@ -1,15 +1,15 @@
 //! The command line. The comments here are the help text.
 
+mod sandbox;
+
 use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-use dsec_protocol::api::{Kind, Limits, Spec};
-use dsec_protocol::{ByteSize, Command, Error, Result, SandboxId, check_env_name, parse_duration};
-
-use crate::terminal;
+use dsec_protocol::api::{Key, Kind};
+use dsec_protocol::{Address, ByteSize, SandboxId, parse_duration};
+pub use sandbox::{CommandOptions, Context, SandboxOptions, millis};
 
 /// Sandboxes for agentic reinforcement learning
 #[derive(Parser)]
@@ -21,7 +21,7 @@ pub struct Cli {
 
 const AFTER_HELP: &str = "\
 DSEC_HOME is the state directory (default /var/lib/dsec). If no daemon serves it, one is started.
-DSEC_HOST=unix:PATH names another daemon.";
+DSEC_HOST, as unix:PATH or vsock:CID:PORT, names another daemon.";
 
 // Only the command that is run has its options built.
 #[derive(Subcommand)]
@@ -35,7 +35,12 @@ pub enum Subcommands {
         command: CommandOptions,
     },
     /// Create sandboxes and print their ids
-    Create(SandboxOptions),
+    Create {
+        #[command(flatten)]
+        sandbox: SandboxOptions,
+        #[command(flatten)]
+        key: KeyOption,
+    },
     /// Run a command in a sandbox
     Exec {
         /// The sandbox, as `dsec create` or `dsec ls` prints it
@@ -43,7 +48,30 @@ pub enum Subcommands {
         #[command(flatten)]
         context: Context,
         #[command(flatten)]
+        manner: Manner,
+        #[command(flatten)]
         command: CommandOptions,
+    },
+    /// Join a command that is running or has run, from the start of its output
+    Attach(AttachOptions),
+    /// List a sandbox's calls and their results, also for a while after it is removed
+    Log {
+        id: SandboxId,
+        /// Only those that are running
+        #[arg(long)]
+        running: bool,
+        /// Print a line of JSON for each, with its input and output
+        #[arg(long)]
+        json: bool,
+    },
+    /// Run a sandbox's history in a new one, and show where the results differ; exit with 1 if any do
+    Replay {
+        id: SandboxId,
+        /// Leave the new sandbox running
+        #[arg(long)]
+        keep: bool,
+        #[command(flatten)]
+        format: Format,
     },
     /// Copy a file or a tree into or out of a sandbox
     Cp {
@@ -51,12 +79,17 @@ pub enum Subcommands {
         source: OsString,
         /// A local path, or ID:PATH
         destination: OsString,
+        #[command(flatten)]
+        key: KeyOption,
     },
     /// List sandboxes
     Ls {
         /// Print only their ids
         #[arg(short, long, conflicts_with = "json")]
         quiet: bool,
+        /// Only those of a job
+        #[arg(long, value_name = "NAME")]
+        job: Option<String>,
         #[command(flatten)]
         format: Format,
     },
@@ -66,11 +99,8 @@ pub enum Subcommands {
         #[command(flatten)]
         format: Format,
     },
-    /// Destroy sandboxes
-    Rm {
-        #[arg(required = true, value_name = "ID")]
-        ids: Vec<SandboxId>,
-    },
+    /// Destroy sandboxes. A job goes with its lease and its snapshots that have no name
+    Rm(Selection),
     /// Save a microVM whole, or a container's files, and print the snapshot's id
     Snapshot(SnapshotOptions),
     /// Make sandboxes that go on from where one is, and print their ids
@@ -82,6 +112,8 @@ pub enum Subcommands {
         /// Fork a container although it has live processes, which its forks will lack
         #[arg(long)]
         files_only: bool,
+        #[command(flatten)]
+        key: KeyOption,
     },
     /// Put a sandbox back to a snapshot
     Rollback {
@@ -90,11 +122,16 @@ pub enum Subcommands {
         /// Roll a container back although it has live processes, which then end
         #[arg(long)]
         files_only: bool,
+        #[command(flatten)]
+        key: KeyOption,
     },
     /// Stop sandboxes and free their memory. Using one resumes it
     Pause(Selection),
     /// Let paused sandboxes run again
     Resume(Selection),
+    /// List jobs, and keep them with leases
+    #[command(subcommand)]
+    Job(JobCommand),
     /// Import, list and remove images
     #[command(subcommand)]
     Image(ImageCommand),
@@ -133,6 +170,11 @@ pub enum ImageCommand {
 pub struct SnapshotOptions {
     #[arg(required = true)]
     pub id: Option<SandboxId>,
+    /// A name to know it by, which also makes it outlive its job
+    #[arg(long)]
+    pub name: Option<String>,
+    #[command(flatten)]
+    pub key: KeyOption,
     #[command(subcommand)]
     pub command: Option<SnapshotCommand>,
 }
@@ -148,14 +190,80 @@ pub enum SnapshotCommand {
     },
 }
 
+#[derive(Subcommand)]
+pub enum JobCommand {
+    /// List jobs
+    Ls(Format),
+    /// Take or renew a job's lease
+    Lease {
+        name: String,
+        /// Pause its sandboxes unless the lease is renewed within this time
+        #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "1m")]
+        ttl: Duration,
+        /// Remove the job unless the lease is renewed within this time after that
+        #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "1d")]
+        grace: Duration,
+    },
+    /// Give a job's lease up, and leave its sandboxes as they are
+    Release { name: String },
+}
+
 #[derive(Args)]
-#[group(required = true, multiple = false)]
 pub struct Selection {
-    #[arg(value_name = "ID")]
+    #[arg(value_name = "ID", required_unless_present = "job", conflicts_with = "job")]
     pub ids: Vec<SandboxId>,
     /// All sandboxes of a job
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", conflicts_with = "key")]
     pub job: Option<String>,
+    #[command(flatten)]
+    pub key: KeyOption,
+}
+
+#[derive(Args, Clone, Default)]
+pub struct KeyOption {
+    /// Do this at most once: with a key that was used before, give the result of that time
+    #[arg(long)]
+    key: Option<String>,
+}
+
+impl From<KeyOption> for Option<Key> {
+    fn from(option: KeyOption) -> Self {
+        option.key.map(Key::new)
+    }
+}
+
+#[derive(Args)]
+pub struct Manner {
+    #[command(flatten)]
+    pub key: KeyOption,
+    /// Run it in the shell of this name, which keeps its directory, variables and functions
+    #[arg(long, value_name = "NAME")]
+    pub session: Option<String>,
+    /// Have a session's shell read the profiles as it starts
+    #[arg(long, requires = "session")]
+    pub login: bool,
+    /// Leave it running, and print its number for `dsec attach`
+    #[arg(short, long, conflicts_with = "json")]
+    pub detach: bool,
+}
+
+#[derive(Args)]
+pub struct AttachOptions {
+    pub id: SandboxId,
+    /// The command's number, as `dsec log` or `dsec exec --detach` prints it
+    #[arg(required_unless_present = "key", conflicts_with = "key")]
+    pub number: Option<u64>,
+    /// The command's key
+    #[arg(long)]
+    pub key: Option<String>,
+    /// Pass standard input on, to a command that was started with -i
+    #[arg(short, long)]
+    pub interactive: bool,
+    /// Leave out the output that it has given so far
+    #[arg(long)]
+    pub from_now: bool,
+    #[command(flatten)]
+    pub format: Format,
 }
 
 #[derive(Args, Clone, Copy)]
@@ -173,114 +281,12 @@ pub struct DaemonOptions {
     /// The kind for creates that name none
     #[arg(long, value_name = "KIND")]
     pub default_kind: Option<Kind>,
+    /// Also listen on unix:PATH or vsock:CID:PORT. Whoever can connect can do anything
+    #[arg(long, value_name = "URL")]
+    pub listen: Vec<Address>,
     /// Leave the terminal's session, and tell on stdout how the start went
     #[arg(long, hide = true)]
     pub detached: bool,
-}
-
-#[derive(Args)]
-pub struct SandboxOptions {
-    /// microvm or container [default: microvm where the host can run one]
-    #[arg(long)]
-    pub kind: Option<Kind>,
-    /// The image [default: host, made of this host's shell, core utilities and Python]
-    #[arg(long, value_name = "NAME")]
-    image: Option<String>,
-    /// Go on from a snapshot, with its kind, image and limits
-    #[arg(long, value_name = "SNAPSHOT", conflicts_with_all = ["image", "memory", "cpus", "disk", "processes"])]
-    from: Option<String>,
-    /// How many sandboxes
-    #[arg(short = 'n', value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=32_000))]
-    pub count: u16,
-    /// The memory limit
-    #[arg(long, value_name = "SIZE", default_value_t = Limits::default().memory)]
-    memory: ByteSize,
-    /// The number of CPUs
-    #[arg(long, value_name = "N", default_value_t = Limits::default().cpus)]
-    cpus: u16,
-    /// The room for files that it writes
-    #[arg(long, value_name = "SIZE", default_value_t = Limits::default().disk)]
-    disk: ByteSize,
-    /// The limit on processes and threads
-    #[arg(long, value_name = "N", default_value_t = Limits::default().processes)]
-    processes: u32,
-    /// A label. Jobs take turns when creates have to wait
-    #[arg(long, value_name = "NAME")]
-    job: Option<String>,
-    #[command(flatten)]
-    context: Context,
-}
-
-#[derive(Args, Default)]
-pub struct Context {
-    /// Set a variable. NAME alone passes on its value from here
-    #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_variable)]
-    env: Vec<(String, String)>,
-    /// The user to run as, by name or number
-    #[arg(short, long, value_name = "USER[:GROUP]")]
-    user: Option<String>,
-    /// The directory to start in
-    #[arg(short, long, value_name = "PATH")]
-    workdir: Option<String>,
-}
-
-#[derive(Args)]
-pub struct CommandOptions {
-    /// Pass standard input on
-    #[arg(short, long)]
-    pub interactive: bool,
-    /// Run it on a terminal
-    #[arg(short, long)]
-    pub tty: bool,
-    /// Kill it, with all that it started, after this long; exit with 124
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    timeout: Option<Duration>,
-    /// Keep at most this much of each output stream, or all of it with `none` [default: 64M]
-    #[arg(long, value_name = "SIZE", value_parser = parse_output_limit)]
-    max_output: Option<ByteSize>,
-    /// Print the outcome and the output as one line of JSON
-    #[arg(long)]
-    pub json: bool,
-    /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
-    argv: Vec<OsString>,
-}
-
-impl SandboxOptions {
-    pub fn into_spec(self) -> Spec {
-        let mut spec = Spec::default();
-        (spec.kind, spec.image, spec.from, spec.job) = (self.kind, self.image, self.from, self.job);
-        (spec.limits.memory, spec.limits.cpus) = (self.memory, self.cpus);
-        (spec.limits.disk, spec.limits.processes) = (self.disk, self.processes);
-        let Context { env, user, workdir } = self.context;
-        (spec.env, spec.user, spec.workdir) = (env.into_iter().collect(), user, workdir);
-        spec
-    }
-}
-
-impl CommandOptions {
-    pub fn into_command(self, Context { env, user, workdir }: Context) -> Command {
-        let mut command = Command::argv(self.argv.into_iter().map(OsString::into_vec));
-        (command.env, command.user, command.workdir) = (env.into_iter().collect(), user, workdir);
-        command.stdin = self.interactive;
-        command.terminal = self.tty.then(terminal::size);
-        command.timeout_ms = self.timeout.map(|it| it.as_millis().try_into().unwrap_or(u64::MAX));
-        command.max_output = self.max_output;
-        command
-    }
-}
-
-fn parse_variable(text: &str) -> Result<(String, String)> {
-    let (name, value) =
-        text.split_once('=').map_or((text, None), |(name, value)| (name, Some(value)));
-    check_env_name(name)?;
-    let value = value.map(str::to_owned).or_else(|| std::env::var(name).ok());
-    let unset = || Error::invalid(format!("{name} is not set here; write {name}=VALUE"));
-    Ok((name.to_owned(), value.ok_or_else(unset)?))
-}
-
-fn parse_output_limit(text: &str) -> Result<ByteSize> {
-    if text == "none" { Ok(ByteSize(u64::MAX)) } else { text.parse() }
 }
 
 #[cfg(test)]
@@ -300,6 +306,7 @@ mod tests {
             Cli::try_parse_from(["dsec", "exec", "-t", "ab", "-i", "ls", "-t", "--json"]).unwrap();
         let Subcommands::Exec { command, .. } = cli.command else { panic!("not exec") };
         assert!(command.tty && command.interactive && !command.json);
-        assert_eq!(command.argv, ["ls", "-t", "--json"]);
+        let program = command.into_command(Context::default()).program;
+        assert_eq!(program, dsec_protocol::Command::argv(["ls", "-t", "--json"]).program);
     }
 }

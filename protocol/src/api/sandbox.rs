@@ -1,93 +1,12 @@
-//! The daemon's requests and responses.
-//!
-//! Structures travel as maps with named fields. A peer ignores fields that it does not know and
-//! defaults those that are missing, so fields can be added.
+//! Sandboxes and their snapshots, as clients ask for them and see them.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
 
-use crate::{ByteSize, Command, Error, Exit, SandboxId};
-
-/// A call to the daemon.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-#[expect(missing_docs, reason = "each variant describes its fields")]
-pub enum Request {
-    /// Starts a sandbox. Answered by [`Response::Sandbox`] once it can run commands.
-    Create(Spec),
-    /// Answered by [`Response::Sandboxes`], oldest first.
-    List {},
-    /// Answered by [`Response::Sandbox`], with its memory use.
-    Inspect { id: SandboxId },
-    /// Ends a sandbox and discards its files.
-    Remove { id: SandboxId },
-    /// Runs a command, with its input and output as the call's. Answered by [`Response::Exit`].
-    Exec { id: SandboxId, command: Command },
-    /// Writes the call's input, a [`crate::tree`], to `path`; or, if `path` is a directory, to
-    /// `name` in it.
-    Upload { id: SandboxId, path: ByteBuf, name: ByteBuf },
-    /// Sends the [`crate::tree`] at `path` as the call's output.
-    Download { id: SandboxId, path: ByteBuf },
-    /// Saves a sandbox durably. Answered by [`Response::Snapshot`].
-    Snapshot { id: SandboxId },
-    /// Answered by [`Response::Snapshots`], oldest first.
-    ListSnapshots {},
-    /// Forgets a snapshot. What was made from it goes on.
-    RemoveSnapshot { snapshot: String },
-    /// Makes `count` sandboxes that go on from where this one is, or none. Answered by
-    /// [`Response::Sandboxes`]. If it has processes that they would lack, this needs `files_only`.
-    Fork {
-        id: SandboxId,
-        count: u16,
-        #[serde(default)]
-        files_only: bool,
-    },
-    /// Puts a sandbox back to a snapshot, under its own id. If it has processes and its snapshots
-    /// hold none, this needs `files_only`.
-    Rollback {
-        id: SandboxId,
-        snapshot: String,
-        #[serde(default)]
-        files_only: bool,
-    },
-    /// Stops a sandbox and frees its memory. Any call that needs it to run resumes it.
-    Pause { id: SandboxId },
-    /// Lets a paused sandbox run again.
-    Resume { id: SandboxId },
-    /// Makes an image of `source`, an absolute path on the daemon's host. Answered by
-    /// [`Response::Image`].
-    ImportImage { source: ByteBuf, name: String },
-    /// Answered by [`Response::Images`].
-    ListImages {},
-    /// Forgets an image. Sandboxes that run it go on.
-    RemoveImage { name: String },
-    /// Answered by [`Response::Host`].
-    Host {},
-    /// Stops the daemon. Sandboxes go on unless `destroy` is set.
-    Shutdown { destroy: bool },
-}
-
-/// The answer to a [`Request`] that succeeded.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-#[expect(missing_docs, reason = "the requests say which answers them")]
-pub enum Response {
-    Done {},
-    Sandbox(Box<Sandbox>),
-    Sandboxes(Vec<Sandbox>),
-    Exit(Exit),
-    Snapshot(Snapshot),
-    Snapshots(Vec<Snapshot>),
-    Image(Image),
-    Images(Vec<Image>),
-    Host(Host),
-}
+use crate::{ByteSize, Error, SandboxId};
 
 /// How a sandbox is isolated.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -188,8 +107,13 @@ pub struct Spec {
     pub user: Option<String>,
     /// The directory for every command, in place of the image's. It is made if it is missing.
     pub workdir: Option<String>,
-    /// A label. Jobs take turns when creates have to wait.
+    /// A label, by which sandboxes are paused and removed together. Jobs take turns when creates
+    /// have to wait.
     pub job: Option<String>,
+    /// Removes it once no call has run in it for this long. The default is the daemon's, and 0 is never.
+    pub idle_timeout_ms: Option<u64>,
+    /// Removes it once it has run for this long. Neither counts time for which it is paused.
+    pub max_life_ms: Option<u64>,
     /// Destroys the sandbox when the connection that created it closes.
     pub ephemeral: bool,
 }
@@ -226,7 +150,7 @@ pub struct Sandbox {
     pub capabilities: Capabilities,
     /// Whether it can take calls.
     pub state: State,
-    /// Why it cannot, when it has failed.
+    /// Why it cannot, when it has failed or was removed.
     pub failure: Option<Error>,
     /// The name that its image had at create.
     pub image: String,
@@ -238,9 +162,15 @@ pub struct Sandbox {
     pub job: Option<String>,
     /// When it was created, in milliseconds since 1970.
     pub created_ms: u64,
+    /// Its idle timeout.
+    pub idle_timeout_ms: Option<u64>,
+    /// Its maximum life.
+    pub max_life_ms: Option<u64>,
+    /// How many times it was rolled back.
+    pub rollbacks: u32,
     /// The host's id for the container's init or the microVM's VMM; 0 if there is none.
     pub pid: i32,
-    /// The host memory charged to it alone. Only [`Request::Inspect`] measures this.
+    /// The host memory charged to it alone. Only [`super::Request::Inspect`] measures this.
     pub memory_used: Option<ByteSize>,
 }
 
@@ -255,6 +185,8 @@ pub enum State {
     Paused,
     /// It has ended unasked, and stays listed until it is removed.
     Failed,
+    /// Only its journal is left. It is not listed, and a create with its key still gives it.
+    Removed,
     /// A state that only a newer version knows.
     #[serde(other)]
     Other,
@@ -265,6 +197,8 @@ pub enum State {
 pub struct Snapshot {
     /// Its id.
     pub id: String,
+    /// Its name.
+    pub name: Option<String>,
     /// The sandbox that it was taken of.
     pub sandbox: SandboxId,
     /// That sandbox's kind.
@@ -279,38 +213,4 @@ pub struct Snapshot {
     pub size: ByteSize,
     /// When it was taken, in milliseconds since 1970.
     pub created_ms: u64,
-}
-
-/// An image in the store.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Image {
-    /// Its name.
-    pub name: String,
-    /// Identifies its layers and configuration.
-    pub digest: String,
-    /// How many layers it has.
-    pub layers: usize,
-    /// Their total size, uncompressed.
-    pub size: ByteSize,
-    /// When it was imported, in milliseconds since 1970.
-    pub created_ms: u64,
-}
-
-/// The daemon and what its host can run.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Host {
-    /// The daemon's version.
-    pub version: String,
-    /// The daemon's process id.
-    pub pid: u32,
-    /// The kind for creates that name none, if one is configured.
-    pub default_kind: Option<Kind>,
-    /// The kinds that this host cannot run, each with the cause and the cure.
-    pub unavailable: BTreeMap<Kind, String>,
-    /// The memory that all sandboxes together may use.
-    pub memory_budget: ByteSize,
-    /// How many times this daemon has booted a kernel to make a template.
-    pub boots: u64,
-    /// How many of its microVMs' page faults it has served.
-    pub page_faults: u64,
 }

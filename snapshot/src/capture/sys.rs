@@ -1,4 +1,4 @@
-//! Reading another process's memory.
+//! The calls that have no safe wrapper.
 
 #![allow(unsafe_code)]
 
@@ -8,7 +8,7 @@ use std::{io, ptr};
 use crate::{ranges, to_usize};
 
 /// Fills `into` with `runs` of the memory that `pid` has at `base`. They must be as long as it is.
-pub fn read(pid: i32, base: u64, runs: &[Range<u64>], into: &mut [u8]) -> io::Result<()> {
+pub fn read_memory(pid: i32, base: u64, runs: &[Range<u64>], into: &mut [u8]) -> io::Result<()> {
     let vector = |run: &Range<u64>| libc::iovec {
         iov_base: ptr::without_provenance_mut(to_usize(base + run.start)),
         iov_len: to_usize(ranges::len(run)),
@@ -25,4 +25,10 @@ pub fn read(pid: i32, base: u64, runs: &[Range<u64>], into: &mut [u8]) -> io::Re
         Ok(_) => Err(io::Error::from_raw_os_error(libc::EFAULT)),
         Err(_) => Err(io::Error::last_os_error()),
     }
+}
+
+/// Has the allocator give the kernel back the pages that it holds free.
+pub fn return_free_memory() {
+    // SAFETY: It touches only memory that nothing owns.
+    unsafe { libc::malloc_trim(0) };
 }

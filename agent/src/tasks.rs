@@ -1,0 +1,128 @@
+//! Commands that outlive their calls. Each is kept, with its result, until the host has recorded that.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::rc::Rc;
+
+use dsec_protocol::mux::{Channels, Input};
+use dsec_protocol::{Command, Control, Error, Exit, Progress, Result};
+use tokio::sync::mpsc;
+
+use crate::api::Exec;
+use crate::exec::{self, Streams};
+use crate::process::Spawner;
+use crate::shell::Sessions;
+use crate::streams::Backlog;
+
+/// Like signals to a process, a flood of them is thinned.
+const MAX_CONTROLS: usize = 64;
+
+#[derive(Default)]
+pub struct Tasks {
+    known: RefCell<HashMap<u64, Rc<Task>>>,
+    sessions: Rc<Sessions>,
+}
+
+struct Task {
+    /// Until the input is closed.
+    input: RefCell<Option<mpsc::Sender<Vec<u8>>>>,
+    input_length: Cell<u64>,
+    controls: mpsc::Sender<Control>,
+    output: Backlog,
+    result: RefCell<Option<Result<Exit>>>,
+}
+
+impl Tasks {
+    /// Joins `channels` to the command, which starts unless it is known.
+    pub async fn attach(
+        &self,
+        spawner: &Rc<Spawner>,
+        exec: Exec,
+        channels: Channels,
+    ) -> Result<Exit> {
+        let Exec { number, command, input_from, output_from } = exec;
+        let known = self.known.borrow().get(&number).cloned();
+        let task = match known {
+            Some(task) if input_from <= task.input_length.get() => task,
+            None if (input_from, output_from) == (0, 0) => self.start(spawner, number, command),
+            _ => return Err(lost_track()),
+        };
+        let Channels { input, mut controls, output } = channels;
+        // This ends only when the caller has gone.
+        let steer = async {
+            while let Some(control) = controls.recv().await {
+                let _ = task.controls.try_send(control);
+            }
+        };
+        tokio::select! {
+            biased;
+            () = steer => Err(lost_track()),
+            never = task.feed(input, input_from) => match never {},
+            sent = task.output.send_from(output_from, &output) => {
+                sent.and_then(|()| task.result.borrow().clone()).unwrap_or_else(|| Err(lost_track()))
+            }
+        }
+    }
+
+    pub fn forget(&self, number: u64) {
+        if let Some(task) = self.known.borrow_mut().remove(&number) {
+            // The host has given up on one that is still running, and nobody will hear of it again.
+            let _ = task.controls.try_send(Control::Signal(libc::SIGKILL));
+            task.output.abandon();
+        }
+    }
+
+    fn start(&self, spawner: &Rc<Spawner>, number: u64, command: Command) -> Rc<Task> {
+        let (to_input, input) = mpsc::channel(1);
+        let (to_controls, controls) = mpsc::channel(MAX_CONTROLS);
+        let task = Rc::new(Task {
+            input: Some(to_input).into(),
+            input_length: 0.into(),
+            controls: to_controls,
+            output: Backlog::default(),
+            result: None.into(),
+        });
+        self.known.borrow_mut().insert(number, task.clone());
+        let (spawner, sessions, running) = (spawner.clone(), self.sessions.clone(), task.clone());
+        tokio::task::spawn_local(async move {
+            let streams = Streams { input, controls, output: &running.output };
+            let result = match &command.session {
+                // Boxed, so that a plain command does not pay for its size.
+                Some(name) => Box::pin(sessions.run(&spawner, name, &command, streams)).await,
+                None => exec::run(&spawner, &command, streams).await,
+            };
+            running.result.replace(Some(result));
+            running.output.end();
+        });
+        task
+    }
+}
+
+impl Task {
+    /// Passes on the part of `input`, which starts at `position`, that the command has not had.
+    async fn feed(&self, mut input: Input, mut position: u64) -> Infallible {
+        let to_command = self.input.borrow().clone();
+        if let Some(to_command) = to_command {
+            while let Some(mut bytes) = input.read().await {
+                // Room comes first, so that nothing is counted and then lost with this call.
+                let room = to_command.reserve().await;
+                let had = usize::try_from(self.input_length.get() - position).unwrap_or(usize::MAX);
+                position += bytes.len() as u64;
+                self.input_length.update(|length| length.max(position));
+                if let Ok(room) = room {
+                    room.send(bytes.split_off(had.min(bytes.len())));
+                }
+            }
+            if input.was_closed() {
+                self.input.take();
+            }
+        }
+        std::future::pending().await
+    }
+}
+
+fn lost_track() -> Error {
+    Error::platform("the host and the sandbox's agent have lost track of the command")
+        .with_progress(Progress::Unknown)
+}

@@ -1,0 +1,132 @@
+//! The options that describe a sandbox, and a command in it.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::time::Duration;
+
+use clap::Args;
+use dsec_protocol::api::{Kind, Limits, Spec};
+use dsec_protocol::{ByteSize, Command, Error, Result, check_env_name, parse_duration};
+
+use crate::terminal;
+
+#[derive(Args)]
+pub struct SandboxOptions {
+    /// microvm or container [default: microvm where the host can run one]
+    #[arg(long)]
+    pub kind: Option<Kind>,
+    /// The image [default: host, made of this host's shell, core utilities and Python]
+    #[arg(long, value_name = "NAME")]
+    image: Option<String>,
+    /// Go on from a snapshot, with its kind, image and limits
+    #[arg(long, value_name = "SNAPSHOT", conflicts_with_all = ["image", "memory", "cpus", "disk", "processes"])]
+    from: Option<String>,
+    /// How many sandboxes
+    #[arg(short = 'n', value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=32_000))]
+    pub count: u16,
+    /// The memory limit
+    #[arg(long, value_name = "SIZE", default_value_t = Limits::default().memory)]
+    memory: ByteSize,
+    /// The number of CPUs
+    #[arg(long, value_name = "N", default_value_t = Limits::default().cpus)]
+    cpus: u16,
+    /// The room for files that it writes
+    #[arg(long, value_name = "SIZE", default_value_t = Limits::default().disk)]
+    disk: ByteSize,
+    /// The limit on processes and threads
+    #[arg(long, value_name = "N", default_value_t = Limits::default().processes)]
+    processes: u32,
+    /// Remove it once no call has run in it for this long, or never with `none` [default: the daemon's]
+    #[arg(long, value_name = "DURATION", value_parser = parse_idle_timeout)]
+    idle_timeout: Option<Duration>,
+    /// Remove it once it has run for this long
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    max_life: Option<Duration>,
+    /// A label, by which sandboxes are listed, paused and removed together
+    #[arg(long, value_name = "NAME")]
+    job: Option<String>,
+    #[command(flatten)]
+    context: Context,
+}
+
+#[derive(Args, Default)]
+pub struct Context {
+    /// Set a variable. NAME alone passes on its value from here
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_variable)]
+    env: Vec<(String, String)>,
+    /// The user to run as, by name or number
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
+    /// The directory to start in
+    #[arg(short, long, value_name = "PATH")]
+    workdir: Option<String>,
+}
+
+#[derive(Args)]
+pub struct CommandOptions {
+    /// Pass standard input on
+    #[arg(short, long)]
+    pub interactive: bool,
+    /// Run it on a terminal
+    #[arg(short, long)]
+    pub tty: bool,
+    /// Kill it, with all that it started, after this long; exit with 124
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    timeout: Option<Duration>,
+    /// Keep at most this much of each output stream, or all of it with `none` [default: 64M]
+    #[arg(long, value_name = "SIZE", value_parser = parse_output_limit)]
+    max_output: Option<ByteSize>,
+    /// Print the outcome and the output as one line of JSON
+    #[arg(long)]
+    pub json: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    argv: Vec<OsString>,
+}
+
+impl SandboxOptions {
+    pub fn into_spec(self) -> Spec {
+        let mut spec = Spec::default();
+        (spec.kind, spec.image, spec.from, spec.job) = (self.kind, self.image, self.from, self.job);
+        (spec.limits.memory, spec.limits.cpus) = (self.memory, self.cpus);
+        (spec.limits.disk, spec.limits.processes) = (self.disk, self.processes);
+        (spec.idle_timeout_ms, spec.max_life_ms) =
+            (self.idle_timeout.map(millis), self.max_life.map(millis));
+        let Context { env, user, workdir } = self.context;
+        (spec.env, spec.user, spec.workdir) = (env.into_iter().collect(), user, workdir);
+        spec
+    }
+}
+
+impl CommandOptions {
+    pub fn into_command(self, Context { env, user, workdir }: Context) -> Command {
+        let mut command = Command::argv(self.argv.into_iter().map(OsString::into_vec));
+        (command.env, command.user, command.workdir) = (env.into_iter().collect(), user, workdir);
+        command.stdin = self.interactive;
+        command.terminal = self.tty.then(terminal::size);
+        command.timeout_ms = self.timeout.map(millis);
+        command.max_output = self.max_output;
+        command
+    }
+}
+
+fn parse_variable(text: &str) -> Result<(String, String)> {
+    let (name, value) =
+        text.split_once('=').map_or((text, None), |(name, value)| (name, Some(value)));
+    check_env_name(name)?;
+    let value = value.map(str::to_owned).or_else(|| std::env::var(name).ok());
+    let unset = || Error::invalid(format!("{name} is not set here; write {name}=VALUE"));
+    Ok((name.to_owned(), value.ok_or_else(unset)?))
+}
+
+fn parse_output_limit(text: &str) -> Result<ByteSize> {
+    if text == "none" { Ok(ByteSize(u64::MAX)) } else { text.parse() }
+}
+
+pub fn millis(time: Duration) -> u64 {
+    time.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+fn parse_idle_timeout(text: &str) -> Result<Duration> {
+    if text == "none" { Ok(Duration::ZERO) } else { parse_duration(text) }
+}

@@ -1,0 +1,10 @@
+//! The Python SDK and the example, on containers.
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+#[path = "support/python.rs"]
+mod python;
+
+#[test]
+fn the_sdk_passes_its_tests() {
+    python::pytest("container", "tests");
+}

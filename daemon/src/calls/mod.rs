@@ -1,0 +1,224 @@
+//! From a request to the module that answers it.
+//!
+//! - `connection`: one client.
+//! - `once`: journalling, and keys.
+//! - `commands`, `transfers`: the calls that have streams.
+//! - `history`, `replay`: reading a journal, and running it again.
+
+mod commands;
+mod connection;
+mod history;
+mod once;
+mod replay;
+mod transfers;
+
+use std::sync::Arc;
+
+use dsec_guest::Factory;
+use dsec_protocol::api::{Host, Key, Kind, Request, Response};
+use dsec_protocol::mux::{Channels, Replier};
+use dsec_protocol::{ByteSize, Error, ErrorCode, Result, SandboxId};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use crate::images::Images;
+use crate::jobs::Jobs;
+use crate::sandboxes::Sandboxes;
+
+/// A client's request to stop, which is answered last of all.
+pub struct Shutdown {
+    pub destroy: bool,
+    pub replier: Replier<Response>,
+}
+
+/// What all connections share.
+pub struct Service {
+    pub factory: Arc<Factory>,
+    pub sandboxes: Arc<Sandboxes>,
+    pub jobs: Arc<Jobs>,
+    pub images: Images,
+    pub default_kind: Option<Kind>,
+    pub memory_budget: ByteSize,
+    pub shutdown: mpsc::UnboundedSender<Shutdown>,
+}
+
+/// Tells of a client's leaving.
+pub struct Caller {
+    /// It has given up this call.
+    pub abandoned: CancellationToken,
+    pub disconnected: CancellationToken,
+}
+
+const DONE: Response = Response::Done {};
+
+impl Service {
+    async fn answer(
+        self: &Arc<Self>,
+        request: Request,
+        channels: Channels,
+        caller: &Caller,
+    ) -> Result<Response> {
+        let (key, mut request) = match request {
+            Request::Keyed { key, request } => (key.validate().map(|()| Some(key))?, *request),
+            request => (None, request),
+        };
+        match request.sandbox_mut().cloned() {
+            Some(id) => self.answer_on(&id, key.as_ref(), request, channels, caller).await,
+            None => self.answer_for_host(key.as_ref(), request, caller).await,
+        }
+    }
+
+    async fn answer_on(
+        self: &Arc<Self>,
+        id: &SandboxId,
+        key: Option<&Key>,
+        request: Request,
+        channels: Channels,
+        caller: &Caller,
+    ) -> Result<Response> {
+        match &request {
+            Request::Inspect { .. } => {
+                Ok(Response::Sandbox(Box::new(self.sandboxes.get(id).await?.inspect().await?)))
+            }
+            Request::Remove { .. } => {
+                self.sandboxes.remove_on_request(id, key).await.map(|()| DONE)
+            }
+            Request::Exec { command, output_from, .. } => {
+                command.validate()?;
+                let started = self.start(id, key, &request).await?;
+                let result = commands::follow(&started, channels, Some(0), *output_from).await;
+                // With a key, the caller may come back with the rest of the input.
+                if command.stdin && key.is_none() {
+                    let _ = started.0.journal.close_input(&started.0.call);
+                }
+                result
+            }
+            Request::Start { command, .. } => {
+                command.validate()?;
+                Ok(Response::Started {
+                    number: self.start(id, key, &request).await?.0.call.begin.number,
+                })
+            }
+            Request::Attach { call, output_from, .. } => {
+                commands::follow(&self.find_command(id, call).await?, channels, None, *output_from)
+                    .await
+            }
+            Request::Feed { call, offset, bytes, close, .. } => {
+                let (command, _) = self.find_command(id, call).await?;
+                let fed = caller
+                    .abandoned
+                    .run_until_cancelled(commands::feed(&command, *offset, bytes, *close));
+                fed.await.unwrap_or(Ok(())).map(|()| DONE)
+            }
+            Request::Log { running, .. } => self.log(id, *running, &channels.output).await,
+            Request::Recorded { rollbacks, number, .. } => {
+                self.recorded(id, *rollbacks, *number, &channels.output).await
+            }
+            Request::Replay { keep, .. } => {
+                let replay =
+                    caller.abandoned.run_until_cancelled(self.replay(id, *keep, &channels.output));
+                replay.await.unwrap_or(Ok(DONE))
+            }
+            _ => self.change(id, key, &request, channels, caller).await,
+        }
+    }
+
+    /// The calls that are journalled, and that are made again if they were cut off.
+    async fn change(
+        &self,
+        id: &SandboxId,
+        key: Option<&Key>,
+        request: &Request,
+        channels: Channels,
+        caller: &Caller,
+    ) -> Result<Response> {
+        let (sandboxes, output) = (&self.sandboxes, channels.output.clone());
+        let make = |sandbox, recorded| async move {
+            match request.clone() {
+                Request::Upload { path, name, .. } => {
+                    transfers::upload(
+                        &sandboxes.wake(&sandbox).await?,
+                        &recorded,
+                        (path, name),
+                        channels,
+                    )
+                    .await
+                }
+                Request::Download { path, .. } => {
+                    transfers::download(&sandboxes.wake(&sandbox).await?, &recorded, path, channels)
+                        .await
+                }
+                Request::Control { call, control, .. } => {
+                    self.find_command(id, &call).await?.0.call.steer(control);
+                    Ok(DONE)
+                }
+                Request::Snapshot { name, .. } => {
+                    sandboxes.snapshot(&sandbox, name, key).await.map(Response::Snapshot)
+                }
+                Request::Fork { count, files_only, .. } => sandboxes
+                    .fork(&sandbox, (count, files_only), key, &caller.abandoned)
+                    .await
+                    .map(Response::Sandboxes),
+                Request::Rollback { snapshot, files_only, .. } => {
+                    sandboxes.roll_back(&sandbox, &snapshot, files_only, &recorded.call).await
+                }
+                Request::Pause { .. } => sandboxes.pause(&sandbox).await.map(|()| DONE),
+                Request::Resume { .. } => sandboxes.wake(&sandbox).await.map(|_| DONE),
+                _ => Err(unsupported()),
+            }
+        };
+        self.once((id, key, request), output, make).await
+    }
+
+    async fn answer_for_host(
+        &self,
+        key: Option<&Key>,
+        request: Request,
+        caller: &Caller,
+    ) -> Result<Response> {
+        let done = |()| DONE;
+        // No journal has these. With a key, what is gone counts as removed by an earlier try.
+        let removed = |result: Result<()>| match result {
+            Err(error) if error.code == ErrorCode::NotFound && key.is_some() => Ok(DONE),
+            result => result.map(done),
+        };
+        let Self { sandboxes, jobs, images, .. } = self;
+        match request {
+            Request::Create(spec) => {
+                let kind = self.default_kind.unwrap_or(Kind::MicroVm);
+                Ok(Response::Sandbox(Box::new(sandboxes.create(spec, kind, key, caller).await?)))
+            }
+            Request::List { job } => Ok(Response::Sandboxes(sandboxes.list(job.as_deref()))),
+            Request::ListSnapshots {} => Ok(Response::Snapshots(sandboxes.list_snapshots())),
+            Request::RemoveSnapshot { snapshot } => removed(sandboxes.remove_snapshot(&snapshot)),
+            Request::ListJobs {} => Ok(Response::Jobs(jobs.list())),
+            Request::PauseJob { job } => jobs.pause(&job).await.map(done),
+            Request::ResumeJob { job } => jobs.resume(&job).await.map(done),
+            Request::RemoveJob { job } => jobs.remove(&job, "its job was removed").await.map(done),
+            Request::Lease { job, lease } => jobs.lease(&job, lease).map(done),
+            Request::ImportImage { source, name } => images
+                .import(&source, &name, caller.abandoned.cancelled())
+                .await
+                .map(Response::Image),
+            Request::ListImages {} => images.list().await.map(Response::Images),
+            Request::RemoveImage { name } => removed(images.remove(&name).await),
+            Request::Host {} => Ok(Response::Host(Host {
+                version: env!("CARGO_PKG_VERSION").to_owned(),
+                pid: std::process::id(),
+                default_kind: self.default_kind,
+                unavailable: self.factory.unavailable(),
+                memory_budget: self.memory_budget,
+                boots: self.factory.boots(),
+                page_faults: self.factory.page_faults(),
+            })),
+            Request::Keyed { .. } | Request::Shutdown { .. } => {
+                Err(Error::invalid("that call takes no key"))
+            }
+            _ => Err(unsupported()),
+        }
+    }
+}
+
+fn unsupported() -> Error {
+    Error::new(ErrorCode::Unsupported, "this daemon cannot do that; upgrade it")
+}

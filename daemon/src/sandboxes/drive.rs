@@ -1,0 +1,194 @@
+//! Commands, between the journal and an agent. This goes on whether or not a client listens, and is
+//! taken up again in each guest that the sandbox gets and by each daemon that adopts it.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use dsec_guest::Guest;
+use dsec_guest::agent::{self, Exec};
+use dsec_protocol::api::{Key, Request, Response};
+use dsec_protocol::mux::{self, Event, Events, InputWriter, Stream};
+use dsec_protocol::{Command, Error, Progress, Result};
+use tokio::time::Instant;
+
+use super::{Recorded, Running, Sandbox, Sandboxes};
+use crate::journal::{Direction, Reader};
+
+/// How long an agent may stay silent after a command's timeout has passed.
+const SILENCE_PATIENCE: Duration = Duration::from_secs(60);
+
+/// The least time between two looks at a frozen guest.
+const RECHECK: Duration = Duration::from_secs(10);
+
+/// An agent has had all input but for the last so many bytes: more than a writer's lead and a window.
+const INPUT_IN_FLIGHT: u64 = 2 << 20;
+
+impl Sandboxes {
+    /// Starts the command of `request`. Returns `None` if `key` was taken meanwhile.
+    pub async fn start_command(
+        self: &Arc<Self>,
+        sandbox: &Arc<Sandbox>,
+        key: Option<&Key>,
+        request: &Request,
+    ) -> Result<Option<Recorded>> {
+        loop {
+            let running = self.wake(sandbox).await?;
+            if let Some(_held) = sandbox.hold(&running.guest).await {
+                let recorded = sandbox.begin(key, request)?;
+                return Ok(recorded.inspect(|it| spawn(sandbox, &running, it.clone())));
+            }
+        }
+    }
+}
+
+/// Drives the commands that the journal shows as running, in a guest that is new to this daemon.
+pub(super) fn take_up(
+    sandbox: &Arc<Sandbox>,
+    running: &Running,
+    journal: &Arc<crate::journal::Journal>,
+) {
+    for call in journal.running().into_iter().filter(|call| call.command().is_some()) {
+        spawn(sandbox, running, Recorded { journal: journal.clone(), call });
+    }
+}
+
+fn spawn(sandbox: &Arc<Sandbox>, Running { guest, makeup, .. }: &Running, recorded: Recorded) {
+    let Some(mut command) = recorded.call.command().cloned() else { return };
+    makeup.defaults.apply(&mut command);
+    let driver = Driver { sandbox: sandbox.clone(), guest: guest.clone(), recorded };
+    tokio::spawn(async move { driver.run(command).await });
+}
+
+struct Driver {
+    sandbox: Arc<Sandbox>,
+    guest: Arc<Guest>,
+    recorded: Recorded,
+}
+
+impl Driver {
+    /// If the guest goes, whoever has taken it away sees to the call.
+    async fn run(&self, command: Command) -> Option<()> {
+        let Recorded { journal, call } = &self.recorded;
+        let result = self.converse(command).await.transpose()?;
+        let _held = self.sandbox.hold(&self.guest).await?;
+        let result = match (self.guest.verify(), result) {
+            (Err(damage), _) => Err(damage),
+            (Ok(()), Ok(response)) => Ok(response),
+            (Ok(()), Err(_)) if self.guest.is_silent() => return None,
+            (Ok(()), Err(error)) => Err(self.guest.explain(error).await),
+        };
+        // If the journal cannot take the result, the agent keeps it for the next daemon.
+        journal.end(call, result).ok()?;
+        self.guest.tell_soon(agent::Request::Forget { number: call.begin.number });
+        Some(())
+    }
+
+    /// Returns `None` if the guest is no longer the sandbox's.
+    async fn converse(&self, command: Command) -> Result<Option<Response>> {
+        let Recorded { journal, call } = &self.recorded;
+        // This also waits for the driver in the guest before.
+        let mut controls = call.controls.lock().await;
+        let resend_from = call.length(Direction::Input).saturating_sub(INPUT_IN_FLIGHT);
+        let mut input = journal.reader(call, Direction::Input, resend_from);
+        let exec = Exec {
+            number: call.begin.number,
+            command: command.clone(),
+            input_from: input.skip_evicted()?,
+            output_from: call.length(Direction::Output),
+        };
+        let mux::Call { input: to_agent, controller, events } =
+            self.guest.call(&agent::Request::Exec(exec)).await?;
+        let pass_input = async {
+            self.pass_input(input, to_agent).await?;
+            std::future::pending().await
+        };
+        let pass_controls = async {
+            while let Some(control) = controls.recv().await {
+                controller.send(control).await;
+            }
+            Ok(None)
+        };
+        tokio::select! {
+            biased;
+            result = self.pass_output(&command, events) => result,
+            result = pass_input => result,
+            result = pass_controls => result,
+            _ = call.await_end() => Ok(None),
+        }
+    }
+
+    async fn pass_input(&self, mut input: Reader, to_agent: InputWriter) -> Result<()> {
+        while let Some((_, bytes)) = input.next().await? {
+            if self.sandbox.hold(&self.guest).await.is_none()
+                || to_agent.write(&bytes).await.is_err()
+            {
+                return Ok(());
+            }
+        }
+        to_agent.close().await;
+        Ok(())
+    }
+
+    async fn pass_output(
+        &self,
+        command: &Command,
+        mut events: Events<agent::Response>,
+    ) -> Result<Option<Response>> {
+        let Recorded { journal, call } = &self.recorded;
+        // A session's command may first have to wait for others.
+        let mut left =
+            command.timeout_ms.filter(|_| command.session.is_none()).map(Duration::from_millis);
+        loop {
+            // Time spent waiting for a client to read is not the agent's silence.
+            tokio::select! {
+                () = call.await_readers(Direction::Output) => {}
+                _ = self.guest.ended() => return Ok(None),
+            }
+            let event = match &mut left {
+                Some(left) => within(left, &self.guest, events.next()).await,
+                None => Some(events.next().await),
+            };
+            let (stream, bytes) = match event.ok_or_else(|| agent_fault("has stopped answering"))? {
+                Event::Output(Stream::Stderr, bytes) => (Stream::Stderr, bytes),
+                Event::Output(_, bytes) => (Stream::Stdout, bytes),
+                Event::Done(Ok(agent::Response::Exit(exit))) => {
+                    return Ok(Some(Response::Exit(exit)));
+                }
+                Event::Done(Ok(_)) => return Err(agent_fault("did not say how the command ended")),
+                Event::Done(Err(error)) => return Err(error),
+            };
+            if call.length(Direction::Output) + bytes.len() as u64
+                > command.output_limit().saturating_mul(2).saturating_add(mux::MAX_DATA as u64)
+            {
+                return Err(agent_fault("sent more output than the limit allows"));
+            }
+            let Some(_held) = self.sandbox.hold(&self.guest).await else { return Ok(None) };
+            journal
+                .write(call, stream, &bytes)
+                .map_err(|error| error.with_progress(Progress::Unknown))?;
+        }
+    }
+}
+
+/// Waits for `event`, and takes the wait from `left`. Time for which `guest` is frozen is free.
+async fn within<T>(
+    left: &mut Duration,
+    guest: &Guest,
+    event: impl Future<Output = T>,
+) -> Option<T> {
+    let (began, frozen_before, mut event) = (Instant::now(), guest.time_frozen(), pin!(event));
+    let waited =
+        || began.elapsed().saturating_sub(guest.time_frozen().saturating_sub(frozen_before));
+    while let Some(patience) = left.saturating_add(SILENCE_PATIENCE).checked_sub(waited()) {
+        if let Ok(event) = tokio::time::timeout(patience.max(RECHECK), &mut event).await {
+            *left = left.saturating_sub(waited());
+            return Some(event);
+        }
+    }
+    None
+}
+
+fn agent_fault(what: &str) -> Error {
+    Error::platform(format!("the sandbox's agent {what}")).with_progress(Progress::Unknown)
+}

@@ -1,0 +1,85 @@
+//! Forks.
+
+use std::sync::Arc;
+
+use dsec_guest::blocking;
+use dsec_protocol::api::{self, Key};
+use dsec_protocol::{Error, Result};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use super::create::Seed;
+use super::record::{Birth, Terms};
+use super::removal::Remains;
+use super::{Sandbox, Sandboxes};
+
+/// As many as the largest job that DSec is built for.
+const MAX_FORKS: u16 = 32_000;
+
+impl Sandboxes {
+    /// Makes `count` sandboxes that go on from where this one is, or none.
+    pub async fn fork(
+        self: &Arc<Self>,
+        sandbox: &Sandbox,
+        (count, files_only): (u16, bool),
+        key: Option<&Key>,
+        abandoned: &CancellationToken,
+    ) -> Result<Vec<api::Sandbox>> {
+        if !(1..=MAX_FORKS).contains(&count) {
+            return Err(Error::invalid(format!(
+                "cannot make {count} forks; ask for 1 to {MAX_FORKS}"
+            )));
+        }
+        let (_busy, turn) = (self.work.token(), self.turn_to_save().await?);
+        let (seed, checkpoint) = self.seed_from_sandbox(sandbox, files_only).await?;
+        let (checkpoints, spooled) = (self.factory.checkpoints().clone(), checkpoint.clone());
+        let checkpoints =
+            blocking(move || checkpoints.spool(&spooled).map(|()| checkpoints)).await?;
+        // The forks run from memory meanwhile.
+        tokio::task::spawn_blocking(move || {
+            if let Err(error) = checkpoints.persist(&checkpoint) {
+                tracing::warn!(%error, "a fork's pages stay in memory");
+            }
+            drop(turn);
+        });
+
+        let (terms, give_up) = (sandbox.status().record.terms.clone(), abandoned.child_token());
+        let mut forks = JoinSet::new();
+        for index in 0..count {
+            // If the daemon dies now, another try finds the forks that were made.
+            let birth = key
+                .map(|key| Birth { key: format!("{}\n{index}", sandbox.qualify(key)), spec: None });
+            let (sandboxes, seed, give_up) = (self.clone(), seed.clone(), give_up.clone());
+            let terms = Terms { birth, ..terms.clone() };
+            forks.spawn(async move { (index, sandboxes.fork_once(seed, terms, &give_up).await) });
+        }
+        let (mut children, mut failure) = (Vec::new(), None);
+        while let Some(forked) = forks.join_next().await {
+            match forked.map_err(Error::platform).and_then(|(index, child)| Ok((index, child?))) {
+                Ok(child) => children.push(child),
+                Err(error) => failure = failure.or(Some(error)).inspect(|_| give_up.cancel()),
+            }
+        }
+        if give_up.is_cancelled() {
+            children.iter().for_each(|(_, child)| self.remove(child, None, Remains::Nothing));
+            return Err(failure.unwrap_or_else(|| Error::platform("the client has gone")));
+        }
+        children.sort_by_key(|(index, _)| *index);
+        Ok(children.iter().map(|(_, child)| child.describe()).collect())
+    }
+
+    async fn fork_once(
+        self: &Arc<Self>,
+        seed: Seed,
+        terms: Terms,
+        give_up: &CancellationToken,
+    ) -> Result<Arc<Sandbox>> {
+        if let Some(Birth { key, .. }) = &terms.birth
+            && let (_, Some(id)) = self.births.claim(terms.job.as_deref(), key).await
+            && let Ok(child) = self.get(&id).await
+        {
+            return Ok(child);
+        }
+        self.sprout(seed, terms, give_up, None).await
+    }
+}

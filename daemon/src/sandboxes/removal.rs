@@ -1,0 +1,184 @@
+//! The end of a sandbox: on request, with its job, or when its time is up. Its record and its journal
+//! stay for a while, for a trainer that runs its rollout again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use dsec_guest::blocking;
+use dsec_protocol::api::{Key, Request, Response};
+use dsec_protocol::{Error, ErrorCode, Progress, Result, SandboxId};
+
+use super::record::{SandboxRecord, Whereabouts};
+use super::sandbox::{Life, Sandbox};
+use super::{Sandboxes, unknown};
+use crate::journal::Owner;
+use crate::lock;
+use crate::records::now_ms;
+
+/// What is left of a sandbox that is removed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Remains {
+    Journal,
+    /// Nobody knows its id, or it was only for one connection.
+    Nothing,
+}
+
+impl Sandboxes {
+    /// With a key, one that is gone counts as removed by an earlier try.
+    pub async fn remove_on_request(
+        self: &Arc<Self>,
+        id: &SandboxId,
+        key: Option<&Key>,
+    ) -> Result<()> {
+        let sandbox = match self.get(id).await {
+            Err(error) if error.code == ErrorCode::NotFound && key.is_some() => return Ok(()),
+            sandbox => sandbox?,
+        };
+        let request = Request::Remove { id: id.clone() };
+        self.recall(&sandbox, key, &request).await.or_else(|error| match error.code {
+            ErrorCode::KeyConflict => Err(error),
+            _ => Ok(None),
+        })?;
+        // A removal is how a full disk or a full journal is mended, so it goes ahead without an entry.
+        if let Ok(Some(recorded)) = sandbox.begin(key, &request) {
+            let _ = recorded.journal.end(&recorded.call, Ok(Response::Done {}));
+        }
+        self.remove(&sandbox, None, Remains::Journal);
+        Ok(())
+    }
+
+    /// Removes a job's sandboxes and its snapshots that have no name, and frees its keys. This blocks.
+    pub fn remove_job(self: &Arc<Self>, job: &str, reason: &str) -> Result<()> {
+        self.births.unlink_all(job);
+        self.members(Some(job))
+            .iter()
+            .for_each(|sandbox| self.remove(sandbox, Some(reason), Remains::Journal));
+        let mut snapshots = self.list_snapshots();
+        snapshots.retain(|it| it.name.is_none() && it.job.as_deref() == Some(job));
+        snapshots.iter().for_each(|snapshot| drop(self.remove_snapshot(&snapshot.id)));
+        Ok(())
+    }
+
+    /// Kills the sandbox now, and frees what it held in the background. A `reason` says why, if its
+    /// user has not asked for that.
+    pub(super) fn remove(
+        self: &Arc<Self>,
+        sandbox: &Sandbox,
+        reason: Option<&str>,
+        remains: Remains,
+    ) {
+        let (_busy, id, mut status) = (self.work.token(), &sandbox.id, sandbox.status());
+        if status.is_removed() {
+            return;
+        }
+        let because = reason.map_or(String::new(), |reason| format!(", because {reason}"));
+        let removed = Error::new(ErrorCode::NotFound, format!("sandbox {id} was removed{because}"));
+        let removed = removed.with_progress(Progress::SandboxLost);
+        let life = std::mem::replace(&mut status.life, Life::Over(removed.clone()));
+        let recorded =
+            std::mem::replace(&mut status.record.state, Whereabouts::Removed(removed.clone()));
+        status.journal.end_commands(&removed);
+        self.retire(life, &recorded, removed);
+
+        // It is in one place or the other at all times, so that its key is never free.
+        let is_kept = remains == Remains::Journal
+            && !status.record.ephemeral
+            && !self.retention.journal.is_zero()
+            && self.ended.save(id.as_str(), &status.record).is_ok();
+        self.records.delete(id.as_str());
+        lock(&self.all).remove(id);
+        if !is_kept {
+            let (sandboxes, record) = (self.clone(), status.record.clone());
+            self.work.spawn_blocking(move || sandboxes.erase(&record));
+        }
+    }
+
+    /// A sandbox that is listed, or one that was removed and whose journal is still kept.
+    pub async fn find(self: &Arc<Self>, id: &SandboxId) -> Result<Arc<Sandbox>> {
+        if let Some(entry) = lock(&self.all).get(id) {
+            return Ok(entry.sandbox.clone());
+        }
+        let (sandboxes, id) = (self.clone(), id.clone());
+        blocking(move || {
+            let record = sandboxes.ended.get(id.as_str())?.ok_or_else(|| unknown(&id))?;
+            let journal = sandboxes.shelf.consult(Owner::Sandbox(&id, record.rollbacks))?;
+            let (Whereabouts::Removed(error), Some(journal)) = (record.state.clone(), journal)
+            else {
+                return Err(unknown(&id));
+            };
+            Ok(Arc::new(Sandbox::new(record, Life::Over(error), journal)))
+        })
+        .await
+    }
+
+    /// A sandbox that is listed.
+    pub async fn get(self: &Arc<Self>, id: &SandboxId) -> Result<Arc<Sandbox>> {
+        let sandbox = self.find(id).await?;
+        let state = sandbox.status().record.state.clone();
+        if let Whereabouts::Removed(error) = state { Err(error) } else { Ok(sandbox) }
+    }
+
+    /// Removes `sandbox` once it has been idle, alive or paused for too long.
+    pub(super) async fn outlast(self: Arc<Self>, sandbox: Arc<Sandbox>) {
+        loop {
+            let next = sandbox.time_left(self.retention.pause);
+            if let Some((Duration::ZERO, reason)) = next {
+                tracing::info!(id = %sandbox.id, reason, "removing a sandbox");
+                return self.remove(&sandbox, Some(reason), Remains::Journal);
+            }
+            let _ = tokio::time::timeout(
+                next.map_or(Duration::MAX, |(left, _)| left),
+                sandbox.clocks_changed.notified(),
+            )
+            .await;
+        }
+    }
+
+    /// Erases the journals that have been kept for long enough. This blocks.
+    pub fn forget_old(&self) {
+        self.forget_older_than(self.retention.journal);
+    }
+
+    pub(super) fn forget_older_than(&self, age: Duration) {
+        for id in self.ended.older_than(age) {
+            self.ended.get(&id).into_iter().flatten().for_each(|record| self.erase(&record));
+            self.ended.delete(&id);
+        }
+        self.shelf.tidy(|owner| match owner {
+            Owner::Sandbox(id, _) => {
+                lock(&self.all).contains_key(id) || self.ended.has(id.as_str())
+            }
+            Owner::Snapshot(id) => lock(&self.snapshots).contains_key(id),
+        });
+    }
+
+    pub(super) fn erase(&self, SandboxRecord { id, terms, rollbacks, .. }: &SandboxRecord) {
+        if let Some(birth) = &terms.birth {
+            self.births.unlink(terms.job.as_deref(), &birth.key, id);
+        }
+        self.shelf.remove_all(id, *rollbacks);
+    }
+}
+
+impl Sandbox {
+    /// How long it has until its next deadline, and what that is.
+    fn time_left(&self, pause_retention: Duration) -> Option<(Duration, &'static str)> {
+        let status = self.status();
+        let SandboxRecord { terms, created_ms, paused_ms, paused_since_ms, .. } = &status.record;
+        let since = |moment_ms: u64| Duration::from_millis(now_ms().saturating_sub(moment_ms));
+        if let Some(paused_since_ms) = paused_since_ms {
+            return Some((
+                pause_retention.saturating_sub(since(*paused_since_ms)),
+                "it was paused for too long",
+            ));
+        }
+        let left = |limit_ms: Option<u64>, spent| {
+            limit_ms.map(|ms| Duration::from_millis(ms).saturating_sub(spent))
+        };
+        let idle = left(terms.idle_timeout_ms, status.journal.idle_for())
+            .map(|left| (left, "its idle timeout passed"));
+        let life = left(terms.max_life_ms, since(created_ms + paused_ms))
+            .map(|left| (left, "it reached its maximum life"));
+        idle.into_iter().chain(life).min()
+    }
+}

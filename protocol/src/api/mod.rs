@@ -1,0 +1,267 @@
+//! The daemon's requests and responses.
+//!
+//! Structures travel as maps with named fields. A peer ignores fields that it does not know and
+//! defaults those that are missing, so fields can be added.
+
+mod journal;
+mod sandbox;
+
+use std::collections::BTreeMap;
+
+pub use journal::{CallRef, Comparison, Difference, Entry, Key, Replay};
+pub use sandbox::{Capabilities, Holds, Kind, Limits, PauseMethod, Sandbox, Snapshot, Spec, State};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::{ByteSize, Command, Control, Error, Exit, Result, SandboxId};
+
+/// A call to the daemon.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each variant describes its fields")]
+pub enum Request {
+    /// Makes `request` at most once. If `key` was seen before, the answer is the recorded one, or
+    /// that of the call which is still running.
+    Keyed { key: Key, request: Box<Request> },
+    /// Starts a sandbox. Answered by [`Response::Sandbox`] once it can run commands.
+    Create(Spec),
+    /// All sandboxes, or those of `job`. Answered by [`Response::Sandboxes`], oldest first.
+    List {
+        #[serde(default)]
+        job: Option<String>,
+    },
+    /// Answered by [`Response::Sandbox`], with its memory use.
+    Inspect { id: SandboxId },
+    /// Ends a sandbox and discards its files. Its journal stays for a while.
+    Remove { id: SandboxId },
+    /// Runs a command, with its input and output as the call's. Answered by [`Response::Exit`].
+    /// A caller that tries again sends all the input again, and has `output_from` bytes already.
+    Exec {
+        id: SandboxId,
+        command: Command,
+        #[serde(default)]
+        output_from: u64,
+    },
+    /// Starts a command and does not wait for it. Answered by [`Response::Started`].
+    Start { id: SandboxId, command: Command },
+    /// As [`Self::Exec`], for a command that is running or has run. The call's input is added to
+    /// what the command has had.
+    Attach {
+        id: SandboxId,
+        call: CallRef,
+        #[serde(default)]
+        output_from: u64,
+    },
+    /// Gives a command `bytes` as its input from `offset`, or else after what it has had. What it
+    /// has had already is skipped. Then gives it end-of-file, if `close` is set.
+    Feed {
+        id: SandboxId,
+        call: CallRef,
+        #[serde(default)]
+        offset: Option<u64>,
+        bytes: ByteBuf,
+        #[serde(default)]
+        close: bool,
+    },
+    /// Steers a command, unless it has ended.
+    Control { id: SandboxId, call: CallRef, control: Control },
+    /// Writes the call's input, a [`crate::tree`], to `path`; or, if `path` is a directory, to
+    /// `name` in it.
+    Upload { id: SandboxId, path: ByteBuf, name: ByteBuf },
+    /// Sends the [`crate::tree`] at `path` as the call's output.
+    Download { id: SandboxId, path: ByteBuf },
+    /// Saves a sandbox durably. Answered by [`Response::Snapshot`]. One that has a `name` is known
+    /// by that too, and outlives its job.
+    Snapshot {
+        id: SandboxId,
+        #[serde(default)]
+        name: Option<String>,
+    },
+    /// Answered by [`Response::Snapshots`], oldest first.
+    ListSnapshots {},
+    /// Forgets a snapshot. What was made from it goes on.
+    RemoveSnapshot { snapshot: String },
+    /// Makes `count` sandboxes that go on from where this one is, or none. Answered by
+    /// [`Response::Sandboxes`]. If it has processes that they would lack, this needs `files_only`.
+    Fork {
+        id: SandboxId,
+        count: u16,
+        #[serde(default)]
+        files_only: bool,
+    },
+    /// Puts a sandbox back to a snapshot, under its own id. If it has processes and its snapshots
+    /// hold none, this needs `files_only`. Answered by [`Response::RolledBack`].
+    Rollback {
+        id: SandboxId,
+        snapshot: String,
+        #[serde(default)]
+        files_only: bool,
+    },
+    /// Stops a sandbox and frees its memory. Any call that needs it to run resumes it.
+    Pause { id: SandboxId },
+    /// Lets a paused sandbox run again.
+    Resume { id: SandboxId },
+    /// Sends a sandbox's calls, or only those that are `running`, as the call's output: a
+    /// [`crate::frame`] for each [`Entry`], oldest first.
+    Log {
+        id: SandboxId,
+        #[serde(default)]
+        running: bool,
+    },
+    /// Sends what is recorded of an [`Entry`]'s input, as `stdin`, and then of its output.
+    Recorded { id: SandboxId, rollbacks: u32, number: u64 },
+    /// Runs a sandbox's history in a new one, which is then removed unless `keep` is set. Sends a
+    /// [`crate::frame`] for each [`Comparison`], and is answered by [`Response::Replay`].
+    Replay {
+        id: SandboxId,
+        #[serde(default)]
+        keep: bool,
+    },
+    /// Answered by [`Response::Jobs`], in the order of their names.
+    ListJobs {},
+    /// Pauses all sandboxes of a job that have not failed.
+    PauseJob { job: String },
+    /// Resumes them.
+    ResumeJob { job: String },
+    /// Removes a job's sandboxes, its snapshots that have no name and its lease, and frees the keys
+    /// of its creates.
+    RemoveJob { job: String },
+    /// Takes or renews a job's lease, or without one gives it up.
+    Lease { job: String, lease: Option<Lease> },
+    /// Makes an image of `source`, an absolute path on the daemon's host. Answered by
+    /// [`Response::Image`].
+    ImportImage { source: ByteBuf, name: String },
+    /// Answered by [`Response::Images`].
+    ListImages {},
+    /// Forgets an image. Sandboxes that run it go on.
+    RemoveImage { name: String },
+    /// Answered by [`Response::Host`].
+    Host {},
+    /// Stops the daemon. Sandboxes go on unless `destroy` is set.
+    Shutdown { destroy: bool },
+}
+
+impl Request {
+    /// The sandbox that it is made on.
+    pub fn sandbox_mut(&mut self) -> Option<&mut SandboxId> {
+        match self {
+            Self::Inspect { id }
+            | Self::Remove { id }
+            | Self::Exec { id, .. }
+            | Self::Start { id, .. }
+            | Self::Attach { id, .. }
+            | Self::Feed { id, .. }
+            | Self::Control { id, .. }
+            | Self::Upload { id, .. }
+            | Self::Download { id, .. }
+            | Self::Snapshot { id, .. }
+            | Self::Fork { id, .. }
+            | Self::Rollback { id, .. }
+            | Self::Pause { id }
+            | Self::Resume { id }
+            | Self::Log { id, .. }
+            | Self::Recorded { id, .. }
+            | Self::Replay { id, .. } => Some(id),
+            _ => None,
+        }
+    }
+}
+
+/// The answer to a [`Request`] that succeeded.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the requests say which answers them")]
+pub enum Response {
+    Done {},
+    Sandbox(Box<Sandbox>),
+    Sandboxes(Vec<Sandbox>),
+    Exit(Exit),
+    /// The command's number in its sandbox's journal.
+    Started {
+        number: u64,
+    },
+    Snapshot(Snapshot),
+    Snapshots(Vec<Snapshot>),
+    /// How many rollbacks the sandbox has had, with this one.
+    RolledBack {
+        rollbacks: u32,
+    },
+    Replay(Replay),
+    Jobs(Vec<Job>),
+    Image(Image),
+    Images(Vec<Image>),
+    Host(Host),
+}
+
+/// Refuses a name of a job, a key or a session, which `what` says, that is unfit for a log.
+pub fn check_label(what: &str, label: &str, max_bytes: usize) -> Result<()> {
+    if (1..=max_bytes).contains(&label.len()) && !label.contains(char::is_control) {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("{what} must be 1 to {max_bytes} bytes of printable text")))
+}
+
+/// The sandboxes and snapshots that carry one label.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Job {
+    /// The label.
+    pub name: String,
+    /// How many of its sandboxes are running.
+    pub running: usize,
+    /// How many are paused.
+    pub paused: usize,
+    /// How many have failed.
+    pub failed: usize,
+    /// How many snapshots will go with it.
+    pub snapshots: usize,
+    /// Its lease.
+    pub lease: Option<Lease>,
+    /// When that lapsed, if it has, in milliseconds since 1970.
+    pub lapsed_ms: Option<u64>,
+}
+
+/// A trainer's promise to show that it is alive.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lease {
+    /// After this long without a renewal, the job's sandboxes are paused.
+    pub ttl_ms: u64,
+    /// After this long besides, the job is removed.
+    pub grace_ms: u64,
+}
+
+/// An image in the store.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Image {
+    /// Its name.
+    pub name: String,
+    /// Identifies its layers and configuration.
+    pub digest: String,
+    /// How many layers it has.
+    pub layers: usize,
+    /// Their total size, uncompressed.
+    pub size: ByteSize,
+    /// When it was imported, in milliseconds since 1970.
+    pub created_ms: u64,
+}
+
+/// The daemon and what its host can run.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Host {
+    /// The daemon's version.
+    pub version: String,
+    /// The daemon's process id.
+    pub pid: u32,
+    /// The kind for creates that name none, if one is configured.
+    pub default_kind: Option<Kind>,
+    /// The kinds that this host cannot run, each with the cause and the cure.
+    pub unavailable: BTreeMap<Kind, String>,
+    /// The memory that all sandboxes together may use.
+    pub memory_budget: ByteSize,
+    /// How many times this daemon has booted a kernel to make a template.
+    pub boots: u64,
+    /// How many of its microVMs' page faults it has served.
+    pub page_faults: u64,
+}

@@ -1,0 +1,84 @@
+"""The client for DSec, a sandbox host for agentic reinforcement learning.
+
+    with dsec.Client() as client:
+        box = client.create(image="python", job="run-7", key="rollout-1")
+        print(box.exec("pytest -q", timeout=60).exit_code)
+
+`AsyncClient` has the same calls, and is the one implementation: `Client` runs it over a socket
+that blocks.
+
+| Module | Job |
+|---|---|
+| `_client`, `_sandbox`, `_process`, `_job` | The calls |
+| `_sync` | The same without `await` |
+| `_types`, `_errors` | What they give and raise |
+| `_session` | Connecting, and trying again after a daemon's restart |
+| `_keys` | What makes trying again safe |
+| `_wire`, `_link` | The protocol, and a socket or an event loop under it |
+| `_spec`, `_command`, `_tree`, `_units` | Options, commands, files and sizes as the protocol has them |
+"""
+
+from ._client import AsyncClient
+from ._errors import (
+    AtCapacity,
+    DsecError,
+    InvalidRequest,
+    KeyConflict,
+    NotFound,
+    PlatformError,
+    ResultEvicted,
+    SandboxBroken,
+    Unsupported,
+)
+from ._job import AsyncJob, AsyncLease
+from ._process import AsyncProcess, AsyncShell
+from ._sandbox import AsyncSandbox
+from ._sync import Client, Job, Lease, Process, Sandbox, Shell
+from ._types import (
+    Chunk,
+    Comparison,
+    Difference,
+    Entry,
+    HostInfo,
+    ImageInfo,
+    JobInfo,
+    Replay,
+    Result,
+    SandboxInfo,
+    Snapshot,
+)
+
+__all__ = [
+    "AsyncClient",
+    "AsyncJob",
+    "AsyncLease",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "AsyncShell",
+    "AtCapacity",
+    "Chunk",
+    "Client",
+    "Comparison",
+    "Difference",
+    "DsecError",
+    "Entry",
+    "HostInfo",
+    "ImageInfo",
+    "InvalidRequest",
+    "Job",
+    "JobInfo",
+    "KeyConflict",
+    "Lease",
+    "NotFound",
+    "PlatformError",
+    "Process",
+    "Replay",
+    "Result",
+    "ResultEvicted",
+    "Sandbox",
+    "SandboxBroken",
+    "SandboxInfo",
+    "Shell",
+    "Snapshot",
+    "Unsupported",
+]

@@ -1,0 +1,229 @@
+"""A sandbox."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import os
+import tempfile
+from collections.abc import Mapping
+
+from . import _command, _tree, _types
+from ._command import OnOutput, Program
+from ._errors import DsecError, InvalidRequest, NotFound, PlatformError, ResultEvicted
+from ._keys import Steps, keyed
+from ._process import AsyncProcess, AsyncShell, Handle, running
+from ._session import Session, Stream
+from ._types import Entry, Kind, Replay, Result, SandboxInfo, Snapshot
+from ._units import Duration, Size
+from ._wire import Message
+
+Path = str | bytes | os.PathLike[str]
+
+
+class AsyncSandbox(Handle):
+    """A handle on a sandbox. Dropping it, or closing its client, destroys nothing.
+
+    Each call has a key: the one that is given, or else its position among this handle's calls. A call
+    whose key was seen before gives the recorded result, or joins the call that is still running.
+    """
+
+    def __init__(self, session: Session, described: Message, steps: Steps, is_keyed: bool = False) -> None:
+        super().__init__(session, described["id"], steps)
+        self.id: str = described["id"]
+        self.kind: Kind = described["kind"]
+        self.job: str | None = described["job"]
+        self._is_keyed = is_keyed
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.id}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, AsyncSandbox) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    async def __aenter__(self) -> AsyncSandbox:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+        """Removes it, unless it was created under a key and its rollout was interrupted."""
+        if kind is None:
+            await self.remove()
+            return
+        daemon_is_away = isinstance(error, PlatformError) and error.progress != "sandbox_lost"
+        if not (self._is_keyed and (daemon_is_away or not issubclass(kind, Exception))):
+            with contextlib.suppress(DsecError):
+                await self.remove()
+
+    def steps(self, name: str) -> AsyncSandbox:
+        """A handle that counts its calls from the start, in the sequence `name`.
+
+        It is for a worker, thread or task that shares the sandbox and must be able to start over. It
+        keeps its position when it is pickled.
+        """
+        described = {"id": self.id, "kind": self.kind, "job": self.job}
+        steps = Steps(f"{self.id}/{name}", self._steps.rollbacks, is_chosen=True)
+        return AsyncSandbox(self._session, described, steps, self._is_keyed)
+
+    async def info(self) -> SandboxInfo:
+        """This does not resume it."""
+        return _types.sandbox_info(await self._session.call({"inspect": {"id": self.id}}))
+
+    async def remove(self) -> None:
+        """Destroys it, if it is still there. Its journal stays for a while."""
+        await self._session.call(keyed({"remove": {"id": self.id}}))
+
+    async def exec(
+        self,
+        command: Program,
+        *,
+        stdin: bytes | str | None = None,
+        timeout: Duration | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        workdir: str | None = None,
+        login: bool = False,
+        max_output: Size | None = None,
+        on_output: OnOutput | None = None,
+        key: str | None = None,
+    ) -> Result:
+        """Runs a command to its end. If the call is interrupted or cancelled, the command runs on."""
+        built = _command.build(command, timeout, max_output, _command.context(env, user, workdir) | {"login": login})
+        return await self._exec(built, stdin.encode() if isinstance(stdin, str) else stdin, key, on_output)
+
+    async def start(
+        self,
+        command: Program,
+        *,
+        stdin: bool = False,
+        terminal: tuple[int, int] | None = None,
+        timeout: Duration | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        workdir: str | None = None,
+        login: bool = False,
+        max_output: Size | None = None,
+        key: str | None = None,
+    ) -> AsyncProcess:
+        """Starts a command in the background. `terminal` is its rows and columns, and implies `stdin`."""
+        others = _command.context(env, user, workdir) | {
+            "login": login,
+            "stdin": stdin or terminal is not None,
+            "terminal": terminal and {"rows": terminal[0], "columns": terminal[1]},
+        }
+        return await self._start(_command.build(command, timeout, max_output, others), key)
+
+    async def processes(self) -> list[AsyncProcess]:
+        """The commands that are running, oldest first."""
+        return [self._process(entry, from_now=False) for entry in await running(self)]
+
+    async def attach(self, command: int | str, *, from_now: bool = False) -> AsyncProcess:
+        """A command that is running or has run, by its number or its key."""
+        entries, _ = await self._session.items({"log": {"id": self.id}})
+        for entry in reversed(entries):
+            is_command = entry["request"].keys() & {"exec", "start"} and not entry["undone"]
+            if is_command and command in (entry["number"], entry["key"]):
+                return self._process(entry, from_now)
+        raise NotFound(f"sandbox {self.id} has no command {command!r}; its log lists them")
+
+    def shell(
+        self,
+        name: str | None = None,
+        *,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        workdir: str | None = None,
+        login: bool = False,
+    ) -> AsyncShell:
+        """A new shell session, or the one called `name`. It starts with its first command."""
+        name = hashlib.sha256(self._steps.next_name().encode()).hexdigest()[:8] if name is None else name
+        return AsyncShell(self, name, _command.context(env, user, workdir) | {"login": login})
+
+    async def write(self, path: Path, data: bytes | str, *, mode: int | None = None, key: str | None = None) -> None:
+        """Writes a file all at once, and makes its parents. Without `mode` it keeps its own, or gets 644."""
+        content = data.encode() if isinstance(data, str) else bytes(data)
+        digest = f"{hashlib.sha256(content).hexdigest()} {mode}"
+        request = self._step("upload", {"path": os.fsencode(path), "name": b"."}, key, digest)
+        await self._session.call(request, lambda: _tree.pack_bytes(content, mode))
+
+    async def read(self, path: Path, *, key: str | None = None) -> bytes:
+        stream = io.BytesIO()
+        await self._session.call(self._step("download", {"path": os.fsencode(path)}, key), into=stream)
+        stream.seek(0)
+        content = _tree.unpack_bytes(stream)
+        if content is None:
+            raise InvalidRequest(f"{os.fsdecode(path)!r} is a directory; use download")
+        return content
+
+    async def upload(self, source: Path, destination: Path, *, key: str | None = None) -> None:
+        """Copies a local file or tree in, as `cp -r` would."""
+        local = os.fsencode(source)
+        request = self._step("upload", {"path": os.fsencode(destination), "name": _tree.name_of(local)}, key)
+        await self._session.call(request, lambda: _tree.pack(local))
+
+    async def download(self, source: Path, destination: Path, *, key: str | None = None) -> None:
+        """Copies a file or tree out, as `cp -r` would."""
+        remote = os.fsencode(source)
+        with tempfile.SpooledTemporaryFile(16 << 20) as stream:
+            await self._session.call(self._step("download", {"path": remote}, key), into=stream)
+            stream.seek(0)
+            _tree.unpack(stream, os.fsencode(destination), _tree.name_of(remote))
+
+    async def snapshot(self, name: str | None = None, *, key: str | None = None) -> Snapshot:
+        """Saves a microVM whole, or a container's files. Without a name, that goes with its job."""
+        return _types.snapshot(await self._session.call(self._step("snapshot", {"name": name}, key)))
+
+    async def fork(self, count: int = 1, *, files_only: bool = False, key: str | None = None) -> list[AsyncSandbox]:
+        """Sandboxes that go on from here. A container that has live processes needs `files_only`."""
+        forks = await self._session.call(self._step("fork", {"count": count, "files_only": files_only}, key))
+        return [AsyncSandbox(self._session, it, Steps(it["id"], 0), self._is_keyed) for it in forks]
+
+    async def rollback(self, snapshot: Snapshot | str, *, files_only: bool = False, key: str | None = None) -> None:
+        """Puts it back to a snapshot, and frees the keys of the calls since."""
+        fields = {"snapshot": _types.snapshot_id(snapshot), "files_only": files_only}
+        self._steps.rollbacks = (await self._session.call(self._step("rollback", fields, key)))["rollbacks"]
+
+    async def pause(self, *, key: str | None = None) -> None:
+        """Stops it and frees its memory. Any call that needs it to run resumes it."""
+        await self._session.call(self._step("pause", {}, key))
+
+    async def resume(self, *, key: str | None = None) -> None:
+        await self._session.call(self._step("resume", {}, key))
+
+    async def log(self, *, data: bool = True) -> list[Entry]:
+        """Its calls, oldest first, with their input and output unless `data` is false."""
+        return await log(self._session, self.id, data)
+
+    async def replay(self, *, keep: bool = False) -> Replay:
+        """Runs its history in a new sandbox, which is then removed unless `keep` is set."""
+        return await replay(self._session, self.id, keep)
+
+    def _process(self, entry: Message, from_now: bool) -> AsyncProcess:
+        read = entry["output_bytes"] if from_now else 0
+        return AsyncProcess(self, entry["number"], {"number": entry["number"]}, None, read)
+
+
+async def log(session: Session, sandbox: str, data: bool) -> list[Entry]:
+    entries, _ = await session.items({"log": {"id": sandbox}})
+    return [await _with_data(session, sandbox, it) if data else _types.entry(it, {}, False) for it in entries]
+
+
+async def replay(session: Session, sandbox: str, keep: bool) -> Replay:
+    comparisons, response = await session.items({"replay": {"id": sandbox, "keep": keep}})
+    return _types.replay(response, comparisons)
+
+
+async def _with_data(session: Session, sandbox: str, entry: Message) -> Entry:
+    streams: dict[str, bytearray] = {}
+    evicted = False
+    if entry["input_bytes"] or entry["output_bytes"]:
+        fields = {"id": sandbox, "rollbacks": entry["rollbacks"], "number": entry["number"], "output_from": 0}
+        stream = Stream(session, {"recorded": fields}, None, fields)
+        try:
+            await stream.drain(lambda name, data: streams.setdefault(name, bytearray()).extend(data))
+        except ResultEvicted:
+            evicted = True
+    return _types.entry(entry, {name: bytes(data) for name, data in streams.items()}, evicted)

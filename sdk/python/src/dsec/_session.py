@@ -1,0 +1,316 @@
+"""Calls that outlast a connection.
+
+Every call that changes something has a key, so after a daemon's restart it can simply be made again.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any
+
+from ._errors import Disconnected, DsecError, InvalidRequest, PlatformError, Progress
+from ._link import Link
+from ._wire import MAX_DATA, WINDOW, Call, Message, cost, encode, take_frames
+
+Input = Callable[[], Iterable[bytes]]
+"""Gives a call's input from its start, once for each try."""
+
+Output = Callable[[str, bytes], None]
+
+# Enough to keep a large host busy, and few enough that a failure stops the rest soon.
+_CALLS_AT_ONCE = 256
+
+_SESSIONS: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+class Exchange:
+    """One try at a call. It is abandoned if it is left before its end."""
+
+    def __init__(self, link: Link, request: Message, pieces: Iterable[bytes] | None) -> None:
+        self._link = link
+        self._call: Call = link.open()
+        self._input = None if pieces is None else _cut(pieces)
+        # Apart from the credit, which another thread may be adding to.
+        self._spent = 0
+        try:
+            link.send(encode({"call": {"call": self._call.number, "request": request}}))
+        except BaseException:
+            link.abandon(self._call)
+            raise
+
+    async def next(self) -> tuple[str, bytes] | None:
+        """The next piece of output, or None before `response`. Input is sent meanwhile."""
+        call = self._call
+        while True:
+            while self._may_send():
+                self._send_input()
+            if call.output:
+                return self._take_output()
+            if call.has_ended():
+                return None
+            await self._link.wait(call, self._has_news)
+
+    def response(self) -> Any:
+        if self._call.error is not None:
+            raise self._call.error
+        (value,) = (self._call.response or {}).values()
+        return value
+
+    def leave(self) -> None:
+        if not self._call.has_ended() and self._link.abandon(self._call):
+            self._link.send(encode({"abandon": {"call": self._call.number}}))
+
+    def _has_news(self) -> bool:
+        return bool(self._call.output) or self._call.has_ended() or self._may_send()
+
+    def _may_send(self) -> bool:
+        return self._input is not None and self._room() >= MAX_DATA and not self._call.has_ended()
+
+    def _room(self) -> int:
+        return self._call.credit - self._spent
+
+    def _send_input(self) -> None:
+        assert self._input is not None
+        number, piece = self._call.number, next(self._input, None)
+        if piece is None:
+            self._input = None
+            self._link.send(encode({"close_input": {"call": number}}))
+        else:
+            self._spent += cost(piece)
+            self._link.send(encode({"data": {"call": number, "stream": "stdin", "bytes": piece}}))
+
+    def _take_output(self) -> tuple[str, bytes]:
+        call = self._call
+        piece = call.output.popleft()
+        call.owed += cost(piece[1])
+        if call.owed >= WINDOW // 4 and not call.has_ended():
+            self._link.send(encode({"credit": {"call": call.number, "bytes": call.owed}}))
+            call.owed = 0
+        return piece
+
+
+def _cut(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Gives as few data frames as can be."""
+    pending = bytearray()
+    for piece in pieces:
+        view = memoryview(piece)
+        while len(pending) + len(view) >= MAX_DATA:
+            room = MAX_DATA - len(pending)
+            yield bytes(pending + view[:room])
+            pending, view = bytearray(), view[room:]
+        pending += view
+    if pending:
+        yield bytes(pending)
+
+
+class Session:
+    """One connection to `host` for each process and event loop, made when it is needed."""
+
+    def __init__(self, link_type: type[Link], host: str, patience: float) -> None:
+        self.link_type = link_type
+        self.host = host
+        self.patience = patience
+        self._links: dict[object, Link] = {}
+        self._dialling: dict[object, object] = {}
+        self._has_connected = False
+        self._is_closed = False
+        _SESSIONS.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _shared, (self.link_type, self.host, self.patience)
+
+    async def call(self, request: Message, pieces: Input | None = None, into: IO[bytes] | None = None) -> Any:
+        """Makes a call to its end. `into` gets the output of its last try."""
+        retry = Retry(self)
+        while True:
+            exchange = await retry.open(request, pieces)
+            try:
+                while piece := await exchange.next():
+                    if into is not None:
+                        into.write(piece[1])
+                return exchange.response()
+            except Disconnected as error:
+                await retry.after(error)
+                if into is not None:
+                    into.seek(0)
+                    into.truncate()
+            finally:
+                exchange.leave()
+
+    async def items(self, request: Message) -> tuple[list[Message], Any]:
+        """Makes a call whose output is a series of frames."""
+        output = io.BytesIO()
+        response = await self.call(request, into=output)
+        return list(take_frames(bytearray(output.getvalue()))), response
+
+    async def call_all(self, requests: Iterable[Message]) -> tuple[list[Any], DsecError | None]:
+        """Makes many calls at once. After a failure it starts no more, and lets the others end."""
+        responses: list[Any] = []
+        failure: DsecError | None = None
+        running: deque[Stream] = deque()
+        unsent = iter(requests)
+        try:
+            while True:
+                try:
+                    while failure is None and len(running) < _CALLS_AT_ONCE and (request := next(unsent, None)):
+                        running.append(await Stream(self, request).open())
+                    if not running:
+                        return responses, failure
+                    stream = running.popleft()
+                    await stream.drain()
+                    responses.append(stream.response)
+                except DsecError as error:
+                    failure = failure or error
+        finally:
+            for stream in running:
+                stream.leave()
+
+    async def link(self) -> Link:
+        place, token = self.link_type.place(), object()
+        while True:
+            if self._is_closed:
+                raise InvalidRequest("the client is closed")
+            link = self._links.get(place)
+            if link is not None and link.calls.failure is None:
+                return link
+            # One caller dials for all.
+            if self._dialling.setdefault(place, token) is token:
+                try:
+                    return await self._dial(place)
+                finally:
+                    del self._dialling[place]
+            await self.link_type.sleep(0.005)
+
+    def close(self) -> None:
+        if self in _SHARED.values():
+            return
+        self._is_closed = True
+        while self._links:
+            self._links.popitem()[1].close(PlatformError("the client was closed"))
+
+    def disown(self) -> None:
+        self._dialling.clear()
+        while self._links:
+            self._links.popitem()[1].disown()
+
+    async def _dial(self, place: object) -> Link:
+        for old_place, old in list(self._links.items()):
+            if old_place is place or getattr(old_place, "is_closed", bool)():
+                old.close(Disconnected("the connection was replaced"))
+                self._links.pop(old_place, None)
+        try:
+            link = self._links[place] = await self.link_type.connect(self.host)
+        except PermissionError as error:
+            raise PlatformError(f"cannot connect to {self.host}: {error}; the socket is root's") from None
+        except OSError as error:
+            cure = "start it with `dsec daemon`, or set DSEC_HOST or DSEC_HOME"
+            # A socket that refuses is a dead daemon's, whose successor may be starting.
+            is_absent = isinstance(error, FileNotFoundError) and not self._has_connected
+            kind = PlatformError if is_absent else Disconnected
+            raise kind(f"no daemon answers on {self.host} ({error.strerror}); {cure}") from None
+        self._has_connected = True
+        return link
+
+
+class Retry:
+    """Waits for a daemon to come back, for as long as the session's patience lasts."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._since: float | None = None
+        self._link: Link | None = None
+        self._progress: Progress = "not_started"
+
+    async def open(self, request: Message, pieces: Input | None) -> Exchange:
+        while True:
+            try:
+                self._link = await self._session.link()
+                return Exchange(self._link, request, None if pieces is None else pieces())
+            except Disconnected as error:
+                await self.after(error)
+
+    async def after(self, error: Disconnected) -> None:
+        now = time.monotonic()
+        link, self._link = self._link, None
+        # A daemon that answered and then died too starts the wait anew.
+        if self._since is None or (link is not None and link.calls.is_greeted and error.progress == "unknown"):
+            self._since = now
+        if error.progress != "not_started":
+            self._progress = "unknown"
+        if now - self._since >= self._session.patience:
+            raise PlatformError(str(error), self._progress) from None
+        await self._session.link_type.sleep(min(0.01 + (now - self._since) / 4, 0.5))
+
+
+class Stream:
+    """A call whose output goes on after a restart from where it had come to."""
+
+    def __init__(
+        self, session: Session, request: Message, pieces: Input | None = None, fields: Message | None = None
+    ) -> None:
+        """`fields` is the part of `request` that says how much output to leave out."""
+        self._retry = Retry(session)
+        self._request = request
+        self._pieces = pieces
+        self._fields = {"output_from": 0} if fields is None else fields
+        self._exchange: Exchange | None = None
+        self.response: Any = None
+
+    async def open(self) -> Stream:
+        self._exchange = await self._retry.open(self._request, self._pieces)
+        return self
+
+    async def next(self) -> tuple[str, bytes] | None:
+        """The next piece, or None once there is a `response`."""
+        while self.response is None:
+            if self._exchange is None:
+                await self.open()
+            elif piece := await self._exchange.next():
+                self._fields["output_from"] += len(piece[1])
+                return piece
+            else:
+                exchange, self._exchange = self._exchange, None
+                try:
+                    self.response = exchange.response()
+                except Disconnected as error:
+                    await self._retry.after(error)
+        return None
+
+    async def drain(self, output: Output | None = None) -> None:
+        try:
+            while piece := await self.next():
+                if output is not None:
+                    output(*piece)
+        finally:
+            self.leave()
+
+    def leave(self) -> None:
+        """Stops listening. The next piece is asked for anew."""
+        exchange, self._exchange = self._exchange, None
+        if exchange is not None:
+            exchange.leave()
+
+
+_SHARED: dict[tuple[type[Link], str, float], Session] = {}
+
+
+def _shared(link_type: type[Link], host: str, patience: float) -> Session:
+    """All handles that a process unpickles share one connection, which none of them can close."""
+    session = _SHARED.get((link_type, host, patience))
+    if session is None:
+        session = _SHARED[link_type, host, patience] = Session(link_type, host, patience)
+        session._has_connected = True
+    return session
+
+
+def _disown_all() -> None:
+    for session in _SESSIONS:
+        session.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

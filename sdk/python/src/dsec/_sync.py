@@ -1,0 +1,242 @@
+"""The same calls without `await`. Each class holds its async twin, whose link blocks. All are thread-safe."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+
+from ._client import AsyncClient
+from ._job import AsyncJob, AsyncLease
+from ._link import ThreadLink
+from ._process import AsyncProcess, AsyncShell
+from ._sandbox import AsyncSandbox
+from ._types import Chunk, Kind
+from ._units import Duration
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_W = TypeVar("_W")
+_Twin = TypeVar("_Twin")
+
+
+def _finish(coroutine: Coroutine[Any, Any, _R]) -> _R:
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        return cast(_R, end.value)
+    raise AssertionError("a link that blocks never suspends")
+
+
+def _giving(
+    wrap: Callable[[_R], _W], method: Callable[Concatenate[_Twin, _P], Coroutine[Any, Any, _R]]
+) -> Callable[Concatenate[Any, _P], _W]:
+    """`method`, which gives a handle."""
+
+    @functools.wraps(method)
+    def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _W:
+        return wrap(_finish(method(self._twin, *args, **kwargs)))
+
+    return call
+
+
+def _blocking(method: Callable[Concatenate[_Twin, _P], Coroutine[Any, Any, _R]]) -> Callable[Concatenate[Any, _P], _R]:
+    def same(result: _R) -> _R:
+        return result
+
+    return _giving(same, method)
+
+
+def _local(
+    wrap: Callable[[_R], _W], method: Callable[Concatenate[_Twin, _P], _R]
+) -> Callable[Concatenate[Any, _P], _W]:
+    """`method`, which gives a handle and makes no call."""
+
+    @functools.wraps(method)
+    def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _W:
+        return wrap(method(self._twin, *args, **kwargs))
+
+    return call
+
+
+class _Wrapper:
+    _twin: object
+
+    def __repr__(self) -> str:
+        return repr(self._twin)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Wrapper) and other._twin == self._twin
+
+    def __hash__(self) -> int:
+        return hash(self._twin)
+
+
+class Process(_Wrapper):
+    __doc__ = AsyncProcess.__doc__
+    _twin: AsyncProcess
+
+    def __init__(self, twin: AsyncProcess) -> None:
+        self._twin = twin
+        self.number: int = twin.number
+
+    def __iter__(self) -> Iterator[Chunk]:
+        """Goes on from where the last loop over this handle stopped."""
+        stream = self._twin._listen()
+        try:
+            while chunk := _finish(self._twin._next_chunk(stream)):
+                yield chunk
+        finally:
+            stream.leave()
+
+    wait = _blocking(AsyncProcess.wait)
+    is_running = _blocking(AsyncProcess.is_running)
+    write = _blocking(AsyncProcess.write)
+    close_stdin = _blocking(AsyncProcess.close_stdin)
+    signal = _blocking(AsyncProcess.signal)
+    kill = _blocking(AsyncProcess.kill)
+    resize = _blocking(AsyncProcess.resize)
+
+
+def _processes(twins: list[AsyncProcess]) -> list[Process]:
+    return [Process(twin) for twin in twins]
+
+
+class Shell(_Wrapper):
+    __doc__ = AsyncShell.__doc__
+    _twin: AsyncShell
+
+    def __init__(self, twin: AsyncShell) -> None:
+        self._twin = twin
+        self.name: str = twin.name
+
+    def __enter__(self) -> Shell:
+        return self
+
+    __exit__ = _blocking(AsyncShell.__aexit__)
+    exec = _blocking(AsyncShell.exec)
+    start = _giving(Process, AsyncShell.start)
+    close = _blocking(AsyncShell.close)
+
+
+def _sandbox(twin: AsyncSandbox) -> Sandbox:
+    return Sandbox(twin)
+
+
+def _sandboxes(twins: list[AsyncSandbox]) -> list[Sandbox]:
+    return [Sandbox(twin) for twin in twins]
+
+
+class Sandbox(_Wrapper):
+    __doc__ = AsyncSandbox.__doc__
+    _twin: AsyncSandbox
+
+    def __init__(self, twin: AsyncSandbox) -> None:
+        self._twin = twin
+        self.id: str = twin.id
+        self.kind: Kind = twin.kind
+        self.job: str | None = twin.job
+
+    def __enter__(self) -> Sandbox:
+        return self
+
+    __exit__ = _blocking(AsyncSandbox.__aexit__)
+    steps = _local(_sandbox, AsyncSandbox.steps)
+    info = _blocking(AsyncSandbox.info)
+    remove = _blocking(AsyncSandbox.remove)
+    exec = _blocking(AsyncSandbox.exec)
+    start = _giving(Process, AsyncSandbox.start)
+    processes = _giving(_processes, AsyncSandbox.processes)
+    attach = _giving(Process, AsyncSandbox.attach)
+    shell = _local(Shell, AsyncSandbox.shell)
+    write = _blocking(AsyncSandbox.write)
+    read = _blocking(AsyncSandbox.read)
+    upload = _blocking(AsyncSandbox.upload)
+    download = _blocking(AsyncSandbox.download)
+    snapshot = _blocking(AsyncSandbox.snapshot)
+    fork = _giving(_sandboxes, AsyncSandbox.fork)
+    rollback = _blocking(AsyncSandbox.rollback)
+    pause = _blocking(AsyncSandbox.pause)
+    resume = _blocking(AsyncSandbox.resume)
+    log = _blocking(AsyncSandbox.log)
+    replay = _blocking(AsyncSandbox.replay)
+
+
+class Lease(_Wrapper):
+    __doc__ = AsyncLease.__doc__
+    _twin: AsyncLease
+
+    def __init__(self, twin: AsyncLease) -> None:
+        self._twin = twin
+
+    def __enter__(self) -> Lease:
+        self.renew()
+        self._left = threading.Event()
+        self._renewing = threading.Thread(target=self._keep, name="dsec-lease", daemon=True)
+        self._renewing.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._left.set()
+        if kind is None:
+            self._renewing.join()
+            self.release()
+
+    def _keep(self) -> None:
+        while not self._left.wait(self._twin._interval):
+            _finish(self._twin._try_to_renew())
+
+    renew = _blocking(AsyncLease.renew)
+    release = _blocking(AsyncLease.release)
+
+
+class Job(_Wrapper):
+    __doc__ = AsyncJob.__doc__
+    _twin: AsyncJob
+
+    def __init__(self, twin: AsyncJob) -> None:
+        self._twin = twin
+        self.name: str = twin.name
+
+    list = _giving(_sandboxes, AsyncJob.list)
+    pause = _blocking(AsyncJob.pause)
+    resume = _blocking(AsyncJob.resume)
+    remove = _blocking(AsyncJob.remove)
+    lease = _local(Lease, AsyncJob.lease)
+
+
+class _BlockingClient(AsyncClient):
+    _LINK = ThreadLink
+
+
+class Client(_Wrapper):
+    __doc__ = AsyncClient.__doc__
+    _twin: AsyncClient
+
+    def __init__(self, host: str | None = None, *, reconnect_for: Duration = 60) -> None:
+        self._twin = _BlockingClient(host, reconnect_for=reconnect_for)
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    close = _blocking(AsyncClient.close)
+    create = _giving(Sandbox, AsyncClient.create)
+    create_many = _giving(_sandboxes, AsyncClient.create_many)
+    run = _blocking(AsyncClient.run)
+    get = _giving(Sandbox, AsyncClient.get)
+    list = _giving(_sandboxes, AsyncClient.list)
+    log = _blocking(AsyncClient.log)
+    replay = _blocking(AsyncClient.replay)
+    job = _local(Job, AsyncClient.job)
+    jobs = _blocking(AsyncClient.jobs)
+    snapshots = _blocking(AsyncClient.snapshots)
+    remove_snapshot = _blocking(AsyncClient.remove_snapshot)
+    import_image = _blocking(AsyncClient.import_image)
+    images = _blocking(AsyncClient.images)
+    remove_image = _blocking(AsyncClient.remove_image)
+    host = _blocking(AsyncClient.host)
+    shutdown = _blocking(AsyncClient.shutdown)

@@ -1,0 +1,298 @@
+"""What calls give. Times are in seconds, moments in seconds since 1970, and sizes in bytes."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar
+
+from ._errors import DsecError, from_wire
+from ._wire import Message
+
+Kind = Literal["microvm", "container"]
+Outcome = Literal["exited", "signalled", "timed_out", "limit"]
+
+_T = TypeVar("_T")
+
+
+def _seconds(milliseconds: int | None) -> float | None:
+    return None if milliseconds is None else milliseconds / 1000
+
+
+def _build(kind: Callable[..., _T], message: Message, **others: object) -> _T:
+    """Takes the fields that have the same name on the wire, and ignores those that a newer daemon adds."""
+    names = (it.name for it in fields(kind))  # type: ignore[arg-type]
+    return kind(**{name: message.get(name) for name in names} | others)
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a command ended. None of this is the platform's doing."""
+
+    outcome: Outcome
+    exit_code: int | None
+    """None unless the outcome is "exited"."""
+    signal: int | None
+    limit: str | None
+    """One of "memory", "processes" or "terminals", if the outcome is "limit"."""
+    stdout_bytes: bytes
+    stderr_bytes: bytes
+    truncated: bool
+    """Whether the middle of either stream was cut, to keep it within `max_output`."""
+    duration: float
+    stalled: float
+    """How long, besides, it stood still for a snapshot, a pause or a slow reader."""
+    shell_ended: bool
+    """Whether its session's shell ended with it."""
+    recorded: bool = field(compare=False)
+    """Whether it had ended before this call, so that all of it came from the journal."""
+
+    @property
+    def stdout(self) -> str:
+        """Bytes that are not UTF-8 become U+FFFD."""
+        return self.stdout_bytes.decode(errors="replace")
+
+    @property
+    def stderr(self) -> str:
+        return self.stderr_bytes.decode(errors="replace")
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0
+
+
+def result(exit: Message, stdout: bytes, stderr: bytes) -> Result:
+    return Result(
+        outcome=exit["outcome"],
+        exit_code=exit.get("exit_code"),
+        signal=exit.get("signal"),
+        limit=exit.get("limit"),
+        stdout_bytes=stdout,
+        stderr_bytes=stderr,
+        truncated=any(exit["truncated"].values()),
+        duration=exit["duration_us"] / 1e6,
+        stalled=exit["stalled_us"] / 1e6,
+        shell_ended=exit["shell_ended"],
+        recorded=exit["recorded"],
+    )
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A piece of a command's output."""
+
+    stream: Literal["stdout", "stderr"]
+    data: bytes
+    text: str
+    """A character that is split between pieces comes with the later one."""
+
+
+class Chunks:
+    """Makes a `Chunk` of each piece of one command's output."""
+
+    def __init__(self) -> None:
+        self._unfinished = {"stdout": b"", "stderr": b""}
+
+    def make(self, stream: str, data: bytes) -> Chunk:
+        whole = self._unfinished[stream] + data
+        text, used = codecs.utf_8_decode(whole, "replace", False)
+        self._unfinished[stream] = whole[used:]
+        return Chunk("stderr" if stream == "stderr" else "stdout", data, text)
+
+
+@dataclass(frozen=True)
+class SandboxInfo:
+    """A sandbox, as the daemon knows it."""
+
+    id: str
+    kind: Kind
+    state: str
+    """One of "running", "paused" or "failed"."""
+    failure: DsecError | None
+    snapshot_holds: str
+    """One of "everything", or "files" and no process."""
+    image: str
+    image_digest: str
+    job: str | None
+    memory: int
+    cpus: int
+    disk: int
+    processes: int
+    created: float
+    idle_timeout: float | None
+    max_life: float | None
+    rollbacks: int
+    pid: int
+    """The host's id for its init or its VMM, or 0."""
+    memory_used: int | None
+
+
+def sandbox_info(it: Message) -> SandboxInfo:
+    return _build(
+        SandboxInfo,
+        it | it["limits"] | it["capabilities"],
+        failure=it["failure"] and from_wire(it["failure"]),
+        created=it["created_ms"] / 1000,
+        idle_timeout=_seconds(it["idle_timeout_ms"]),
+        max_life=_seconds(it["max_life_ms"]),
+    )
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A sandbox as it was at one moment."""
+
+    id: str
+    name: str | None
+    sandbox: str
+    kind: Kind
+    holds: str
+    image: str
+    job: str | None
+    size: int
+    """What it added to the one before."""
+    created: float
+
+
+def snapshot(it: Message) -> Snapshot:
+    return _build(Snapshot, it, created=it["created_ms"] / 1000)
+
+
+def snapshot_id(snapshot: Snapshot | str) -> str:
+    return snapshot if isinstance(snapshot, str) else snapshot.id
+
+
+@dataclass(frozen=True)
+class ImageInfo:
+    name: str
+    digest: str
+    layers: int
+    size: int
+    created: float
+
+
+def image_info(it: Message) -> ImageInfo:
+    return _build(ImageInfo, it, created=it["created_ms"] / 1000)
+
+
+@dataclass(frozen=True)
+class JobInfo:
+    """How many sandboxes a job has in each state, and its lease."""
+
+    name: str
+    running: int
+    paused: int
+    failed: int
+    snapshots: int
+    ttl: float | None
+    grace: float | None
+    lapsed: float | None
+
+
+def job_info(it: Message) -> JobInfo:
+    lease = it["lease"] or {}
+    ttl, grace = _seconds(lease.get("ttl_ms")), _seconds(lease.get("grace_ms"))
+    return _build(JobInfo, it, ttl=ttl, grace=grace, lapsed=_seconds(it["lapsed_ms"]))
+
+
+@dataclass(frozen=True)
+class HostInfo:
+    """The daemon, and what its host can run."""
+
+    version: str
+    pid: int
+    default_kind: Kind | None
+    unavailable: dict[Kind, str]
+    """The kinds that it cannot run, each with the cause and the cure."""
+    memory_budget: int
+
+
+def host_info(it: Message) -> HostInfo:
+    return _build(HostInfo, it)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One call in a sandbox's journal."""
+
+    number: int
+    sandbox: str
+    """That on which it was made, which may be an ancestor."""
+    key: str | None
+    call: str
+    """Such as "exec", "upload" or "fork"."""
+    request: dict[str, Any]
+    """Its fields, as the protocol has them."""
+    undone: bool
+    """Whether a rollback has taken it out of the history."""
+    started: float
+    ended: float | None
+    error: DsecError | None
+    result: Result | None
+    """If it is a command that has ended."""
+    stdin: bytes
+    evicted: bool
+    """Whether some of its input or output is no longer there."""
+
+
+def entry(it: Message, streams: dict[str, bytes], evicted: bool) -> Entry:
+    ((call, request),) = it["request"].items()
+    ending = it["result"] or {}
+    exit = ending.get("Ok", {}).get("exit")
+    return _build(
+        Entry,
+        it,
+        call=call,
+        request=request,
+        started=it["started_ms"] / 1000,
+        ended=_seconds(it["ended_ms"]),
+        error=from_wire(ending["Err"]) if "Err" in ending else None,
+        result=exit and result(exit, streams.get("stdout", b""), streams.get("stderr", b"")),
+        stdin=streams.get("stdin", b""),
+        evicted=evicted,
+    )
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A part of a result that is not as it was: its first line that differs."""
+
+    what: Literal["result", "stdout", "stderr"]
+    line: int | None
+    recorded: str
+    replayed: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How one call went in a replay."""
+
+    entry: Entry
+    differences: list[Difference]
+    unchecked: str | None
+    """Why some or all of it could not be compared."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    sandbox: str
+    """The id of the sandbox that it ran in."""
+    image_changed: bool
+    comparisons: list[Comparison]
+
+    @property
+    def differs(self) -> bool:
+        return any(it.differences for it in self.comparisons)
+
+
+def replay(it: Message, items: list[Message]) -> Replay:
+    comparisons = [
+        Comparison(
+            entry(item["entry"], {}, False),
+            [_build(Difference, part) for part in item["differences"]],
+            item["unchecked"],
+        )
+        for item in items
+    ]
+    return _build(Replay, it, comparisons=comparisons)
