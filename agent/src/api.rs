@@ -4,7 +4,7 @@
 
 use std::time::SystemTime;
 
-use dsec_protocol::{Command, Exit};
+use dsec_protocol::{Command, Control, Exit};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -34,6 +34,8 @@ pub enum Request {
     Awaken { hostname: String, workdir: Option<String>, freshness: Freshness },
     /// Runs a command, or goes on with one that is known by its number.
     Exec(Exec),
+    /// Steers that command.
+    Control { number: u64, control: Control },
     /// Says that the host has recorded the end of this command, and will not ask for it again.
     Forget { number: u64 },
     /// Writes a tree.

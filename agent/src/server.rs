@@ -105,6 +105,7 @@ impl Agent {
             Request::Exec(exec) => {
                 return self.tasks.attach(spawner, exec, channels).await.map(Response::Exit);
             }
+            Request::Control { number, control } => self.tasks.steer(number, control),
             Request::Forget { number } => self.tasks.forget(number),
             Request::Upload { actor, path, name } => {
                 transfer::upload(spawner, &actor, &path, &name, channels).await?;

@@ -65,6 +65,10 @@ impl Tasks {
         }
     }
 
+    pub fn steer(&self, number: u64, control: Control) {
+        let _ = self.known.borrow().get(&number).map(|task| task.controls.try_send(control));
+    }
+
     pub fn forget(&self, number: u64) {
         if let Some(task) = self.known.borrow_mut().remove(&number) {
             // The host has given up on one that is still running, and nobody will hear of it again.

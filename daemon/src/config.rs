@@ -47,6 +47,8 @@ pub struct Config {
     /// How long that is kept once the sandbox is removed.
     #[serde(deserialize_with = "duration")]
     pub journal_retention: Duration,
+    /// The most input and output that the journals of removed sandboxes hold together.
+    pub journal_budget: ByteSize,
 }
 
 impl Default for Config {
@@ -63,6 +65,7 @@ impl Default for Config {
             pause_retention: 7 * DAY,
             journal_size: ByteSize::mib(256),
             journal_retention: DAY,
+            journal_budget: ByteSize::gib(16),
         }
     }
 }

@@ -100,14 +100,28 @@ impl Jobs {
         if leases.get(job).is_none_or(|(old, _)| *old != record) {
             self.records.save(&file_name(job), &record)?;
         }
-        leases.insert(job.to_owned(), self.watch(record));
+        let old = leases.insert(job.to_owned(), self.watch(record));
+        if old.is_some_and(|(old, _)| old.lapsed_ms.is_some()) {
+            self.wake_busy(job);
+        }
         Ok(())
     }
 
     fn release(&self, job: &str) {
         let mut leases = lock(&self.leases);
-        if leases.remove(job).is_some() {
+        if let Some((old, _)) = leases.remove(job) {
             self.records.delete(&file_name(job));
+            old.lapsed_ms.inspect(|_| self.wake_busy(job));
+        }
+    }
+
+    /// A trainer whose lease had lapsed may be waiting for a command, and make no other call.
+    fn wake_busy(&self, job: &str) {
+        for sandbox in self.sandboxes.members(Some(job)) {
+            if sandbox.journal().running().iter().any(|call| call.command().is_some()) {
+                let sandboxes = self.sandboxes.clone();
+                tokio::spawn(async move { sandboxes.wake(&sandbox).await });
+            }
         }
     }
 
@@ -138,6 +152,9 @@ impl Jobs {
         tracing::info!(?job, "a lease has lapsed");
         if let Err(error) = self.pause(&job).await {
             tracing::warn!(?job, %error, "cannot pause a job whose lease has lapsed");
+        }
+        if renewed.is_cancelled() {
+            return self.wake_busy(&job);
         }
         // After a restart its trainer gets one more chance, in case it has been waiting for a daemon.
         let left = lapsed_ms.saturating_add(lease.grace_ms).saturating_sub(now_ms());

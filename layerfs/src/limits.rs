@@ -9,6 +9,10 @@ pub const LAYERS: u64 = 200;
 pub const CONTENT_BYTES: u64 = 512 << 30;
 /// Bytes of files in a container's snapshot, with their holes and their room to grow.
 pub const CHANGED_BYTES: u64 = 2 << 40;
+/// Files, directories and links in a container's snapshot.
+pub const CHANGED_NAMES: u64 = 2_000_000;
+/// Bytes of their names and attributes.
+pub const CHANGED_METADATA_BYTES: u64 = 256 << 20;
 /// Files, directories and links in all layers of an image.
 pub const ENTRIES: u64 = 10_000_000;
 /// Bytes of names, link targets and extended attributes in an image.

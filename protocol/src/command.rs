@@ -189,6 +189,9 @@ pub struct Exit {
     pub duration_us: u64,
     /// How long, besides, its output waited for the caller, or its sandbox stood still.
     pub stalled_us: u64,
+    /// Whether its session had no shell, or had lost it, so that it ran in a new one.
+    #[serde(default)]
+    pub shell_started: bool,
     /// Whether its session's shell ended with it. The session's next command starts a new one.
     #[serde(default)]
     pub shell_ended: bool,
@@ -211,6 +214,7 @@ impl Exit {
             truncated,
             duration_us: micros(duration),
             stalled_us: micros(stalled),
+            shell_started: false,
             shell_ended: false,
             recorded: false,
         }

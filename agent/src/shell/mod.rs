@@ -51,11 +51,22 @@ impl Sessions {
         spawner: &Spawner,
         name: &str,
         command: &Command,
-        streams: Streams<'_>,
+        mut streams: Streams<'_>,
     ) -> Result<Exit> {
         let session = self.0.borrow_mut().entry(name.to_owned()).or_default().clone();
-        let mut slot = session.lock().await;
+        let mut turn = pin!(session.lock());
+        let mut slot = loop {
+            tokio::select! {
+                biased;
+                Some(control) = streams.controls.recv() => if let Control::Signal(signal) = control && is_ending(signal) {
+                    let outcome = exec::judge(Ok(Ending::Signalled(signal)), || None)?;
+                    return Ok(Exit::new(outcome, Default::default(), Duration::ZERO, Duration::ZERO));
+                },
+                slot = &mut turn => break slot,
+            }
+        };
         let living = slot.take().filter(|shell| !shell.child.has_ended());
+        let shell_started = living.is_none();
         let result = match living.map_or_else(|| Shell::start(spawner, command), Ok) {
             Ok(mut shell) => {
                 let result = shell.run(spawner, command, streams).await;
@@ -69,7 +80,7 @@ impl Sessions {
             self.0.borrow_mut().remove(name);
         }
         result.map(|mut exit| {
-            exit.shell_ended = shell_ended;
+            (exit.shell_started, exit.shell_ended) = (shell_started, shell_ended);
             exit
         })
     }
@@ -159,7 +170,7 @@ impl Shell {
                 ending = self.await_status(token) => return ending,
                 () = &mut timeout => break (Ending::TimedOut, 124),
                 Some(control) = controls.recv() => match control {
-                    Control::Signal(signal) if signal == libc::SIGKILL || ENDING_SIGNALS.contains(&signal) => {
+                    Control::Signal(signal) if is_ending(signal) => {
                         break (Ending::Signalled(signal), 128 + signal);
                     }
                     Control::Signal(signal) => offspring.signal(&self.child, signal).map(drop)?,
@@ -220,6 +231,10 @@ impl Shell {
             }
         }
     }
+}
+
+fn is_ending(signal: i32) -> bool {
+    signal == libc::SIGKILL || ENDING_SIGNALS.contains(&signal)
 }
 
 fn ask_for_status(token: &str) -> String {

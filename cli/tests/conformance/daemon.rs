@@ -69,7 +69,7 @@ fn creates_and_destroys_leak_nothing_even_when_clients_vanish(suite: &Suite) {
     let (home, spec) = (&suite.home, suite.spec("busybox"));
     // Spares would come and go on their own.
     home.dsec("shutdown --destroy").succeeds();
-    home.configure("spares = 0\njournal_retention = '1s'");
+    home.configure("spares = 0\njournal_retention = '0s'");
     let (client, daemon) = (home.client(), home.host().pid);
     let cycle = || {
         let began = Instant::now();

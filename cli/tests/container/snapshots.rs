@@ -100,11 +100,12 @@ entries = [(1, 7, -1), (2, 5, 1000), (4, 5, -1), (8, 4, 50), (16, 5, -1), (32, 0
 acl = struct.pack('<I', 2) + b''.join(struct.pack('<HHi', *entry) for entry in entries)
 os.setxattr('f', 'system.posix_acl_access', acl)
 os.setxattr('.', 'system.posix_acl_default', acl)
+os.setxattr('/', 'system.posix_acl_default', acl)
 os.setxattr('f', 'security.capability', struct.pack('<5I', 0x02000001, 1 << 10, 0, 0, 0))
 os.setxattr('f', 'user.note', b'text')""#);
     let look = r#"cd /t; stat -c '%n %a %u:%g' /; stat -c '%n %F %a %u:%g %h %y' . *; python3 -c "
 import os
-print([(name, os.getxattr(path, name)) for path in '.f' for name in sorted(os.listxattr(path))])""#;
+print([(name, os.getxattr(path, name)) for path in '/.f' for name in sorted(os.listxattr(path))])""#;
 
     // The first has them from an upper directory, and the second from a layer.
     let child = fork(suite, &parent);

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use dsec_protocol::api::{CallRef, Key, Request, Response};
-use dsec_protocol::mux::{Channels, Input, MAX_DATA, Outlet};
-use dsec_protocol::{Error, ErrorCode, Result, SandboxId};
+use dsec_protocol::mux::{Channels, Input, MAX_DATA, Outlet, Stream};
+use dsec_protocol::{Error, ErrorCode, Progress, Result, SandboxId};
 
 use super::Service;
 use crate::journal::Direction;
@@ -57,13 +57,61 @@ impl Service {
         self.join(&sandbox, &found).await.map(|had_ended| (found, had_ended))
     }
 
+    /// Adds to a command's input, as fast as it reads, and at most once under `key`.
+    pub(super) async fn feed(
+        &self,
+        (id, key): (&SandboxId, Option<&Key>),
+        wanted: &CallRef,
+        bytes: &[u8],
+        close: bool,
+    ) -> Result<()> {
+        let (Recorded { journal, call: command }, _) = self.find_command(id, wanted).await?;
+        if !command.command().is_some_and(|command| command.stdin) {
+            return Err(Error::invalid("the command takes no input; start it with stdin"));
+        }
+        if bytes.len() > MAX_DATA {
+            return Err(Error::invalid(format!(
+                "one feed takes at most {MAX_DATA} bytes; send several"
+            )));
+        }
+        let key = key.cloned().map(|mut key| {
+            key.input = Some(format!("{} {close} {}", command.begin.number, blake3::hash(bytes)));
+            key
+        });
+        command.await_readers(Direction::Input).await;
+        let request = Request::Feed {
+            id: id.clone(),
+            call: CallRef::Number(command.begin.number),
+            bytes: Default::default(),
+            close,
+            offset: command.length(Direction::Input),
+        };
+        let earlier = key.as_ref().map(|key| journal.find(&key.name)).transpose()?.flatten();
+        if let Some((earlier, key)) = earlier.zip(key.as_ref()) {
+            return earlier.check_is(key, &request);
+        }
+        if !command.is_running() {
+            return Ok(());
+        }
+        let Some(feed) = journal.begin(id, key.as_ref(), &request)? else { return Ok(()) };
+        let written = journal.write(&command, Stream::Stdin, bytes);
+        let written =
+            written.and_then(|()| if close { journal.close_input(&command) } else { Ok(()) });
+        journal.end(&feed, written.clone().map(|()| Response::Done {})).and(written)
+    }
+
     async fn join(&self, sandbox: &Arc<Sandbox>, Recorded { call, .. }: &Recorded) -> Result<bool> {
         let had_ended = !call.is_running();
         if !had_ended
             && let Err(error) = self.sandboxes.wake(sandbox).await
             && call.is_running()
         {
-            return Err(error);
+            let may_have_run = if error.progress == Progress::SandboxLost {
+                error.progress
+            } else {
+                Progress::Unknown
+            };
+            return Err(error.with_progress(may_have_run));
         }
         Ok(had_ended)
     }
@@ -100,36 +148,24 @@ pub async fn follow(
     Ok(response)
 }
 
-async fn pass_input(recorded: &Recorded, mut input: Input, mut offset: Option<u64>) -> Result<()> {
-    if !recorded.call.command().is_some_and(|command| command.stdin) {
+async fn pass_input(
+    Recorded { journal, call }: &Recorded,
+    mut input: Input,
+    mut offset: Option<u64>,
+) -> Result<()> {
+    if !call.command().is_some_and(|command| command.stdin) {
         return Ok(());
     }
     while let Some(bytes) = input.read().await {
-        feed(recorded, offset, &bytes, false).await?;
-        offset = offset.map(|offset| offset + bytes.len() as u64);
-    }
-    feed(recorded, None, &[], input.was_closed()).await
-}
-
-/// Adds to a command's input, as fast as it reads.
-pub async fn feed(
-    Recorded { journal, call }: &Recorded,
-    offset: Option<u64>,
-    bytes: &[u8],
-    close: bool,
-) -> Result<()> {
-    if !call.command().is_some_and(|command| command.stdin) {
-        return Err(Error::invalid("the command takes no input; start it with stdin"));
-    }
-    for (done, piece) in (0..).step_by(MAX_DATA).zip(bytes.chunks(MAX_DATA)) {
         call.await_readers(Direction::Input).await;
         match offset {
-            _ if !call.is_running() || call.is_input_closed() => return Ok(()),
-            Some(offset) => journal.write_input_at(call, offset.saturating_add(done), piece)?,
-            None => journal.write(call, dsec_protocol::mux::Stream::Stdin, piece)?,
+            _ if !call.is_running() || call.is_input_closed() => {}
+            Some(offset) => journal.write_input_at(call, offset, &bytes)?,
+            None => journal.write(call, Stream::Stdin, &bytes)?,
         }
+        offset = offset.map(|offset| offset + bytes.len() as u64);
     }
-    if close { journal.close_input(call) } else { Ok(()) }
+    if input.was_closed() { journal.close_input(call) } else { Ok(()) }
 }
 
 async fn pass_output(

@@ -103,11 +103,9 @@ impl Service {
                 commands::follow(&self.find_command(id, call).await?, channels, None, *output_from)
                     .await
             }
-            Request::Feed { call, offset, bytes, close, .. } => {
-                let (command, _) = self.find_command(id, call).await?;
-                let fed = caller
-                    .abandoned
-                    .run_until_cancelled(commands::feed(&command, *offset, bytes, *close));
+            Request::Feed { call, bytes, close, .. } => {
+                let fed =
+                    caller.abandoned.run_until_cancelled(self.feed((id, key), call, bytes, *close));
                 fed.await.unwrap_or(Ok(())).map(|()| DONE)
             }
             Request::Log { running, .. } => self.log(id, *running, &channels.output).await,
@@ -149,8 +147,14 @@ impl Service {
                         .await
                 }
                 Request::Control { call, control, .. } => {
-                    self.find_command(id, &call).await?.0.call.steer(control);
-                    Ok(DONE)
+                    let (command, _) = self.find_command(id, &call).await?;
+                    match command.call.is_running() {
+                        true => sandboxes
+                            .steer(&sandbox, command.call.begin.number, control)
+                            .await
+                            .map(|()| DONE),
+                        false => Ok(DONE),
+                    }
                 }
                 Request::Snapshot { name, .. } => {
                     sandboxes.snapshot(&sandbox, name, key).await.map(Response::Snapshot)

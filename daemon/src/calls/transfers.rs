@@ -10,8 +10,10 @@ use serde_bytes::ByteBuf;
 use crate::journal::Direction;
 use crate::sandboxes::{Recorded, Running};
 
-/// A copy is kept in the journal if it takes no more than this part of that.
-const JOURNAL_SHARE: u64 = 8;
+/// A copy is kept in the journal if it takes no more than this part of that. Only a replay
+/// needs an upload, and a rollout cannot be gone through again without its downloads.
+const UPLOAD_SHARE: u64 = 8;
+const DOWNLOAD_SHARE: u64 = 2;
 
 pub async fn upload(
     sandbox: &Running,
@@ -42,7 +44,8 @@ async fn relay(
     let record = |direction, stream, bytes: &[u8]| {
         // What was read is only of use to a caller who asks again.
         let is_wanted = direction == Direction::Input || call.begin.key.is_some();
-        let fits = call.length(direction) < journal.limit() / JOURNAL_SHARE;
+        let share = if direction == Direction::Input { UPLOAD_SHARE } else { DOWNLOAD_SHARE };
+        let fits = call.length(direction) < journal.limit() / share;
         if !(is_wanted && fits && journal.write(call, stream, bytes).is_ok()) {
             journal.leave_out(call, direction, bytes.len());
         }

@@ -114,6 +114,10 @@ impl Call {
         request.sandbox_mut().into_iter().for_each(|id| id.clone_from(&self.begin.sandbox));
         let is_same = match command_of(&request) {
             Some(command) => Some(command) == self.command(),
+            // Its key's input stands for all of it.
+            None if matches!(request, Request::Feed { .. }) => {
+                matches!(self.begin.request, Request::Feed { .. })
+            }
             None => request == self.begin.request,
         };
         if is_same && self.begin.key.as_ref().is_some_and(|own| own.input == key.input) {

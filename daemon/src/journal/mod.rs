@@ -23,7 +23,7 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 pub use call::{Call, Direction};
 use dsec_guest::host_failure;
-use dsec_protocol::api::{Key, Request, Response};
+use dsec_protocol::api::{CallRef, Key, Request, Response};
 use dsec_protocol::{ByteSize, Error, Progress, Result, SandboxId};
 pub use shelf::{Owner, Shelf};
 pub use streams::Reader;
@@ -186,6 +186,14 @@ impl Journal {
                 self.close_input(call)
             }
             Request::Exec { .. } | Request::Start { .. } => Ok(()),
+            // Its bytes are one frame, which is either there or not.
+            Request::Feed { call: CallRef::Number(number), offset, close, .. }
+                if let Some(command) = self.call(*number)?
+                    && command.length(Direction::Input) > *offset =>
+            {
+                close.then(|| self.close_input(&command)).transpose()?;
+                self.end(call, Ok(Response::Done {}))
+            }
             Request::Snapshot { .. } | Request::Fork { .. } if was_copied => {
                 self.end_with(call, false, Ok(Response::Done {}))
             }
@@ -230,6 +238,11 @@ impl Journal {
         let state = lock(&self.state);
         let is_busy = state.unfinished.values().any(|call| call.is_running());
         if is_busy { Duration::ZERO } else { state.last_used.elapsed() }
+    }
+
+    /// Starts [`Self::idle_for`] anew.
+    pub fn touch(&self) {
+        lock(&self.state).last_used = Instant::now();
     }
 
     pub fn limit(&self) -> u64 {

@@ -1,16 +1,16 @@
 //! The directory of journals. A sandbox has one for each of its rollbacks, and a snapshot has the
 //! history that led to it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use dsec_protocol::{ByteSize, Result, SandboxId};
+use dsec_protocol::{ByteSize, Error, Progress, Result, SandboxId};
 
-use super::{Journal, Mark, failed};
+use super::{DATA, Journal, Mark, failed};
 use crate::lock;
 
 /// How many journals that no sandbox writes any more are kept in memory.
@@ -27,7 +27,17 @@ const SNAPSHOT: &str = "snapshot.";
 pub struct Shelf {
     directory: PathBuf,
     limit: u64,
+    /// On the data of the `archived` ones.
+    budget: u64,
+    archived: Mutex<Archived>,
     cached: Mutex<HashMap<PathBuf, Arc<Journal>>>,
+}
+
+/// The journals of the sandboxes that this daemon has removed, oldest first, with the sizes of their data.
+#[derive(Default)]
+struct Archived {
+    journals: VecDeque<(PathBuf, u64)>,
+    total: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -38,9 +48,13 @@ pub enum Owner<'a> {
 }
 
 impl Shelf {
-    pub fn open(directory: PathBuf, ByteSize(limit): ByteSize) -> Result<Self> {
+    pub fn open(
+        directory: PathBuf,
+        ByteSize(limit): ByteSize,
+        ByteSize(budget): ByteSize,
+    ) -> Result<Self> {
         fs::create_dir_all(&directory).map_err(failed(&directory))?;
-        Ok(Self { directory, limit, cached: Mutex::default() })
+        Ok(Self { directory, limit, budget, archived: Mutex::default(), cached: Mutex::default() })
     }
 
     /// A new journal, which goes on from `history` if there is one. Then this blocks.
@@ -75,7 +89,14 @@ impl Shelf {
         if let Some(journal) = lock(&self.cached).get(&path) {
             return Ok(Some(journal.clone()));
         }
-        path.exists().then(|| self.reopen(owner).inspect(|it| self.retire(it.clone()))).transpose()
+        let journal = path.exists().then(|| self.reopen(owner)).transpose()?;
+        Ok(journal.inspect(|journal| {
+            // A daemon may have died before it could end them.
+            let gone =
+                Error::platform("the sandbox was rolled back or removed while this call ran");
+            journal.end_commands(&gone.with_progress(Progress::Unknown));
+            self.retire(journal.clone());
+        }))
     }
 
     /// Keeps at hand a journal that is no longer its sandbox's, but whose last calls may yet end.
@@ -112,6 +133,25 @@ impl Shelf {
         older.last().unwrap_or(rollbacks)..=rollbacks
     }
 
+    /// Counts a removed sandbox's journals against the budget. The oldest lose their data to that, and
+    /// keep their keys. This blocks.
+    pub fn archive(&self, id: &SandboxId, rollbacks: u32) {
+        for path in self.kept(id, rollbacks).map(|count| self.path(Owner::Sandbox(id, count))) {
+            let size: u64 = data_files(&path)
+                .filter_map(|file| Some(file.metadata().ok()?.blocks() * 512))
+                .sum();
+            let mut archived = lock(&self.archived);
+            archived.total += size;
+            archived.journals.extend((size > 0).then_some((path, size)));
+            while archived.total > self.budget
+                && let Some((oldest, size)) = archived.journals.pop_front()
+            {
+                archived.total -= size;
+                data_files(&oldest).for_each(|file| drop(fs::remove_file(file)));
+            }
+        }
+    }
+
     /// Removes all journals of a sandbox. This blocks.
     pub fn remove_all(&self, id: &SandboxId, rollbacks: u32) {
         self.kept(id, rollbacks).for_each(|count| self.remove(Owner::Sandbox(id, count)));
@@ -139,6 +179,11 @@ impl Shelf {
     /// Removes what a crash has left without an owner, and frees the memory of unused ones. This blocks.
     pub fn tidy(&self, has_owner: impl Fn(Owner) -> bool) {
         lock(&self.cached).retain(|_, journal| Arc::strong_count(journal) > 1);
+        let mut archived = lock(&self.archived);
+        while let Some((_, size)) = archived.journals.pop_front_if(|(path, _)| !path.exists()) {
+            archived.total -= size;
+        }
+        drop(archived);
         for entry in fs::read_dir(&self.directory).into_iter().flatten().flatten() {
             let name = entry.file_name().to_string_lossy().into_owned();
             let is_owned = match (name.strip_prefix(SNAPSHOT), name.split_once('.')) {
@@ -161,4 +206,9 @@ impl Shelf {
             Owner::Snapshot(id) => format!("{SNAPSHOT}{id}"),
         })
     }
+}
+
+fn data_files(journal: &Path) -> impl Iterator<Item = PathBuf> {
+    let files = fs::read_dir(journal).into_iter().flatten().flatten().map(|entry| entry.path());
+    files.filter(|path| path.file_stem().is_some_and(|kind| kind == DATA))
 }

@@ -68,10 +68,10 @@ impl Journal {
         if !call.is_running() || direction == Direction::Input && call.is_input_closed() {
             return Ok(());
         }
-        self.make_room(state).map_err(failed(&self.directory))?;
+        self.make_room(state).map_err(in_mid_call(&self.directory))?;
         let label = Label { number: call.begin.number, offset: call.length(direction), stream };
         let position =
-            state.data.append(&[&label.encode(), bytes]).map_err(failed(&self.directory))?;
+            state.data.append(&[&label.encode(), bytes]).map_err(in_mid_call(&self.directory))?;
         call.progress.send_modify(|progress| {
             progress.input_closed |= stream.is_none();
             let track = progress.track_mut(direction);
@@ -221,7 +221,7 @@ impl Reader {
             })
         };
         while let Some(mut frame) =
-            state.data.find(range.clone(), is_ours).map_err(failed(&self.journal.directory))?
+            state.data.find(range.clone(), is_ours).map_err(in_mid_call(&self.journal.directory))?
             && let Some(label) = Label::decode(&frame.body)
         {
             range.start = frame.end();
@@ -238,4 +238,8 @@ impl Drop for Reader {
     fn drop(&mut self) {
         self.call.progress.send_modify(|progress| progress.track_mut(self.direction).readers -= 1);
     }
+}
+
+fn in_mid_call(directory: &std::path::Path) -> impl FnOnce(io::Error) -> Error {
+    move |error| failed(directory)(error).with_progress(dsec_protocol::Progress::Unknown)
 }

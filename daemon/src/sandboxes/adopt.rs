@@ -32,6 +32,7 @@ impl Sandboxes {
             pause_retention: pause,
             journal_retention: journal,
             journal_size,
+            journal_budget,
             ..
         } = *config;
         blocking(move || {
@@ -41,7 +42,7 @@ impl Sandboxes {
             let sandboxes = Arc::new(Self {
                 records: Records::open(home.path().join("sandboxes"))?,
                 ended: Records::open(home.path().join("ended"))?,
-                shelf: Shelf::open(home.path().join("journals"), journal_size)?,
+                shelf: Shelf::open(home.path().join("journals"), journal_size, journal_budget)?,
                 births: Births::new(home.path().join("keys")),
                 retention: Retention { idle, pause, journal },
                 snapshots: Mutex::new(snapshots.collect()),

@@ -9,8 +9,9 @@ use dsec_guest::Guest;
 use dsec_guest::agent::{self, Exec};
 use dsec_protocol::api::{Key, Request, Response};
 use dsec_protocol::mux::{self, Event, Events, InputWriter, Stream};
-use dsec_protocol::{Command, Error, Progress, Result};
+use dsec_protocol::{Command, Control, Error, Progress, Result};
 use tokio::time::Instant;
+use tokio_util::sync::DropGuard;
 
 use super::{Recorded, Running, Sandbox, Sandboxes};
 use crate::journal::{Direction, Reader};
@@ -40,6 +41,18 @@ impl Sandboxes {
             }
         }
     }
+
+    /// Returns once the agent has passed `control` to the command `number`, if that is still running.
+    pub async fn steer(
+        self: &Arc<Self>,
+        sandbox: &Arc<Sandbox>,
+        number: u64,
+        control: Control,
+    ) -> Result<()> {
+        let guest = self.wake(sandbox).await?.guest;
+        drop(sandbox.queue_up().await);
+        guest.tell(&agent::Request::Control { number, control }).await
+    }
 }
 
 /// Drives the commands that the journal shows as running, in a guest that is new to this daemon.
@@ -57,7 +70,8 @@ fn spawn(sandbox: &Arc<Sandbox>, Running { guest, makeup, .. }: &Running, record
     let Some(mut command) = recorded.call.command().cloned() else { return };
     makeup.defaults.apply(&mut command);
     let driver = Driver { sandbox: sandbox.clone(), guest: guest.clone(), recorded };
-    tokio::spawn(async move { driver.run(command).await });
+    let turn = sandbox.queue_up();
+    tokio::spawn(async move { driver.run(command, turn.await).await });
 }
 
 struct Driver {
@@ -68,9 +82,9 @@ struct Driver {
 
 impl Driver {
     /// If the guest goes, whoever has taken it away sees to the call.
-    async fn run(&self, command: Command) -> Option<()> {
+    async fn run(&self, command: Command, turn: DropGuard) -> Option<()> {
         let Recorded { journal, call } = &self.recorded;
-        let result = self.converse(command).await.transpose()?;
+        let result = self.converse(command, turn).await.transpose()?;
         let _held = self.sandbox.hold(&self.guest).await?;
         let result = match (self.guest.verify(), result) {
             (Err(damage), _) => Err(damage),
@@ -85,7 +99,7 @@ impl Driver {
     }
 
     /// Returns `None` if the guest is no longer the sandbox's.
-    async fn converse(&self, command: Command) -> Result<Option<Response>> {
+    async fn converse(&self, command: Command, turn: DropGuard) -> Result<Option<Response>> {
         let Recorded { journal, call } = &self.recorded;
         // This also waits for the driver in the guest before.
         let mut controls = call.controls.lock().await;
@@ -99,6 +113,7 @@ impl Driver {
         };
         let mux::Call { input: to_agent, controller, events } =
             self.guest.call(&agent::Request::Exec(exec)).await?;
+        drop(turn);
         let pass_input = async {
             self.pass_input(input, to_agent).await?;
             std::future::pending().await

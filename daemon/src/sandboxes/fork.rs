@@ -30,8 +30,8 @@ impl Sandboxes {
                 "cannot make {count} forks; ask for 1 to {MAX_FORKS}"
             )));
         }
-        let (_busy, turn) = (self.work.token(), self.turn_to_save().await?);
-        let (seed, checkpoint) = self.seed_from_sandbox(sandbox, files_only).await?;
+        let (_busy, (turn, changing)) = (self.work.token(), self.turn_to_save(sandbox).await?);
+        let (seed, checkpoint) = self.seed_from_sandbox(sandbox, changing, files_only).await?;
         let (checkpoints, spooled) = (self.factory.checkpoints().clone(), checkpoint.clone());
         let checkpoints =
             blocking(move || checkpoints.spool(&spooled).map(|()| checkpoints)).await?;

@@ -33,7 +33,7 @@ pub use create::check_job;
 use dsec_guest::{Factory, Guest};
 use dsec_protocol::{Error, ErrorCode, Result, SandboxId, api};
 pub use sandbox::{Recorded, Running, Sandbox};
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, RwLockWriteGuard, Semaphore};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
@@ -47,6 +47,11 @@ use crate::images::Images;
 use crate::journal::{Journal, Shelf};
 use crate::records::Records;
 use crate::{Home, lock};
+
+/// How long a turn to save waits for a sandbox that something else is changing.
+const TURN_PATIENCE: Duration = Duration::from_millis(200);
+
+type Turn = (TaskTrackerToken, OwnedSemaphorePermit);
 
 pub struct Sandboxes {
     home: Home,
@@ -137,11 +142,27 @@ impl Sandboxes {
         }
     }
 
-    /// Waits for a turn to take and store a checkpoint, which a shutdown will then let finish.
-    async fn turn_to_save(&self) -> Result<(TaskTrackerToken, OwnedSemaphorePermit)> {
+    /// Waits for a turn to take and store a checkpoint, which a shutdown will then let finish, and
+    /// for `sandbox` to be free for it.
+    async fn turn_to_save<'a>(
+        &self,
+        sandbox: &'a Sandbox,
+    ) -> Result<(Turn, RwLockWriteGuard<'a, ()>)> {
         let busy = self.work.token();
-        let turn = self.closing.run_until_cancelled(self.saving.clone().acquire_owned()).await;
-        Ok((busy, turn.ok_or_else(stopping)?.map_err(Error::platform)?))
+        // Neither is held through a wait for the other. A sandbox may be waiting for memory that only
+        // another's pause can free, and one that waits for a turn should run meanwhile.
+        let acquire = async {
+            loop {
+                drop(sandbox.changing.read().await);
+                let turn = self.saving.clone().acquire_owned().await.map_err(Error::platform)?;
+                if let Ok(changing) =
+                    tokio::time::timeout(TURN_PATIENCE, sandbox.changing.write()).await
+                {
+                    return Ok(((busy, turn), changing));
+                }
+            }
+        };
+        self.closing.run_until_cancelled(acquire).await.ok_or_else(stopping)?
     }
 
     fn all(&self) -> Vec<Arc<Sandbox>> {

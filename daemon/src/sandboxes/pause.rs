@@ -26,8 +26,7 @@ enum Change {
 impl Sandboxes {
     /// Stops the sandbox and frees its memory, as its kind allows. If that fails, it runs on.
     pub async fn pause(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<()> {
-        let _turn = self.turn_to_save().await?;
-        let _changing = sandbox.changing.write().await;
+        let _turn = self.turn_to_save(sandbox).await?;
         let Some(running) = sandbox.status().active()? else { return Ok(()) };
         let paused = match capabilities(running.makeup.kind).pause {
             PauseMethod::Freeze => self.freeze(sandbox, &running).await,
@@ -72,6 +71,7 @@ impl Sandboxes {
         record.set_state(state);
         self.records.save(sandbox.id.as_str(), &record)?;
         status.record = record;
+        status.journal.touch();
         sandbox.clocks_changed.notify_one();
         Ok(())
     }
@@ -212,6 +212,7 @@ impl Sandboxes {
         let old_record = std::mem::replace(&mut status.record, record);
         let old_life = std::mem::replace(&mut status.life, life);
         self.retire(old_life, &old_record.state, cut_off);
+        status.journal.touch();
         sandbox.clocks_changed.notify_one();
         Ok(())
     }

@@ -87,10 +87,11 @@ impl Sandboxes {
             && self.ended.save(id.as_str(), &status.record).is_ok();
         self.records.delete(id.as_str());
         lock(&self.all).remove(id);
-        if !is_kept {
-            let (sandboxes, record) = (self.clone(), status.record.clone());
-            self.work.spawn_blocking(move || sandboxes.erase(&record));
-        }
+        let (sandboxes, record) = (self.clone(), status.record.clone());
+        self.work.spawn_blocking(move || match is_kept {
+            true => sandboxes.shelf.archive(&record.id, record.rollbacks),
+            false => sandboxes.erase(&record),
+        });
     }
 
     /// A sandbox that is listed, or one that was removed and whose journal is still kept.

@@ -6,6 +6,7 @@ use dsec_guest::{Guest, OpenLayer, blocking, capabilities};
 use dsec_protocol::api::{self, Key, Request, State};
 use dsec_protocol::{Error, Result, SandboxId};
 use tokio::sync::{Notify, RwLock, RwLockReadGuard};
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::record::{Makeup, SandboxRecord, Whereabouts};
 use crate::journal::{Call, Journal};
@@ -19,6 +20,8 @@ pub struct Sandbox {
     pub(super) changing: RwLock<()>,
     /// Says that it was paused or resumed.
     pub(super) clocks_changed: Notify,
+    /// Ends when the last request that was queued for its agent has been sent.
+    last_in_line: Mutex<Option<CancellationToken>>,
 }
 
 /// A call, and the journal that has it.
@@ -88,6 +91,7 @@ impl Sandbox {
             status: Mutex::new(Status { record, life, journal }),
             changing: RwLock::default(),
             clocks_changed: Notify::new(),
+            last_in_line: Mutex::default(),
         }
     }
 
@@ -119,6 +123,20 @@ impl Sandbox {
     pub(super) async fn hold(&self, guest: &Arc<Guest>) -> Option<RwLockReadGuard<'_, ()>> {
         let held = self.changing.read().await;
         self.status().has_guest(guest).then_some(held)
+    }
+
+    /// Takes a place in the line of requests to its agent, which must keep the journal's order. The
+    /// result waits for that place's turn, which then lasts as long as the guard.
+    pub(super) fn queue_up(&self) -> impl Future<Output = DropGuard> + use<> {
+        let own = CancellationToken::new();
+        let before = lock(&self.last_in_line).replace(own.clone());
+        let guard = own.drop_guard();
+        async move {
+            if let Some(before) = before {
+                before.cancelled().await;
+            }
+            guard
+        }
     }
 
     /// A name for the call with `key` that no other call on this host has, and that no user can give.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use dsec_guest::{Afterwards, Checkpoint, blocking, capabilities};
 use dsec_protocol::api::{self, Key};
 use dsec_protocol::{Error, ErrorCode, Result};
+use tokio::sync::RwLockWriteGuard;
 
 use super::Sandboxes;
 use super::create::Seed;
@@ -33,9 +34,9 @@ impl Sandboxes {
             return Ok(taken.snapshot.clone());
         }
         check_name(&lock(&self.snapshots), name.as_deref())?;
-        let _turn = self.turn_to_save().await?;
+        let (_turn, changing) = self.turn_to_save(sandbox).await?;
         let (Seed { makeup, history, .. }, checkpoint) =
-            self.seed_from_sandbox(sandbox, true).await?;
+            self.seed_from_sandbox(sandbox, changing, true).await?;
         // A paused sandbox gives the same checkpoint each time.
         let checkpoint = if checkpoint.is_stored() {
             self.factory.checkpoints().duplicate(&checkpoint)?
@@ -134,9 +135,9 @@ impl Sandboxes {
     pub(super) async fn seed_from_sandbox(
         &self,
         sandbox: &Sandbox,
+        _changing: RwLockWriteGuard<'_, ()>,
         files_only: bool,
     ) -> Result<(Seed, Checkpoint)> {
-        let _changing = sandbox.changing.write().await;
         if !files_only {
             sandbox.refuse_to_lose_processes("its forks would start without them").await?;
         }
@@ -147,6 +148,10 @@ impl Sandboxes {
             (status.life.clone(), status.record.makeup.clone(), afterwards)
         };
         let (seed, checkpoint) = match life {
+            Life::Running(running) if running.layers.is_empty() => Err(Error::platform(format!(
+                "the image of sandbox {} is missing from the store; import it again, and restart the daemon",
+                sandbox.id
+            ))),
             Life::Running(running) => {
                 let checkpoint = self.checkpoint(&running, afterwards).await?;
                 Ok((

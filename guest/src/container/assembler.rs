@@ -14,7 +14,7 @@ use std::sync::mpsc;
 use dsec_agent::context::Context;
 use dsec_agent::rootfs::{self, attach, detached};
 use dsec_layerfs::Digest;
-use rustix::fs::CWD;
+use rustix::fs::{CWD, XattrFlags, getxattr, listxattr, setxattr};
 use rustix::mount::{MountAttrFlags, OpenTreeFlags, UnmountFlags, open_tree, unmount};
 use rustix::process::chdir;
 
@@ -102,6 +102,24 @@ fn place(mount: OwnedFd, path: &str) -> io::Result<()> {
     attach(mount, path)
 }
 
+fn copy_attributes(from: &str, to: &str) -> io::Result<()> {
+    const XATTR_MAX: usize = 64 << 10;
+    let (stat, mut names, mut value) =
+        (fs::metadata(from)?, vec![0; XATTR_MAX], vec![0; XATTR_MAX]);
+    std::os::unix::fs::chown(to, Some(stat.uid()), Some(stat.gid()))?;
+    fs::set_permissions(to, stat.permissions())?;
+    let length = listxattr(from, &mut names[..])?;
+    // The trusted ones are overlayfs's own.
+    for name in names[..length]
+        .split(|byte| *byte == 0)
+        .filter(|it| !it.is_empty() && !it.starts_with(b"trusted."))
+    {
+        let length = getxattr(from, name, &mut value[..])?;
+        setxattr(to, name, &value[..length], XattrFlags::empty())?;
+    }
+    File::open(to)?.set_modified(stat.modified()?)
+}
+
 #[derive(Default)]
 struct Workshop {
     /// Each layer that is mounted at `/DIGEST`, and when it was last used.
@@ -127,10 +145,8 @@ impl Workshop {
         }
         place(disk, rootfs::DISK)?;
         if restored {
-            let root = fs::metadata((layers.len() - 1).to_string())?;
-            let upper = format!("{}/upper", rootfs::DISK);
-            std::os::unix::fs::chown(&upper, Some(root.uid()), Some(root.gid()))?;
-            fs::set_permissions(&upper, root.permissions())?;
+            let (top, upper) = ((layers.len() - 1).to_string(), format!("{}/upper", rootfs::DISK));
+            copy_attributes(&top, &upper).cannot("restore the root directory")?;
         }
         fs::create_dir("root")?;
         rootfs::mount_overlay(layers.len(), "root")?;

@@ -102,7 +102,7 @@ impl Guest {
     }
 
     /// Makes a call that has no streams, and that an agent answers at once.
-    pub(crate) async fn tell(&self, request: &Request) -> Result<()> {
+    pub async fn tell(&self, request: &Request) -> Result<()> {
         match tokio::time::timeout(START_PATIENCE, self.agent.call(request)).await {
             Ok(Ok(_)) => Ok(()),
             Ok(Err(error)) => Err(self.explain(error).await),

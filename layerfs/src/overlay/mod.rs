@@ -26,7 +26,7 @@ use self::scan::{Piece, Stamp};
 use crate::erofs::{self, BLOCK, Listing};
 use crate::error::Context;
 use crate::inode::Kind;
-use crate::{CHUNK_SIZE, Error, Result};
+use crate::{CHUNK_SIZE, Error, Result, limits};
 
 /// What errors call the unnamed file of copies.
 const COPIES: &str = "a sandbox's changed files";
@@ -69,6 +69,7 @@ impl Scan {
         }
         pieces.sort_unstable_by_key(|piece| piece.offset);
         let (first_block, metadata) = erofs::describe(&tree.inodes, layout.metadata_offset)?;
+        check_size(tree.inodes.iter().map(|inode| inode.children.len()).sum(), metadata.len())?;
         Ok(Draft { layout, known, first_block, pieces, metadata, copies: self.copies })
     }
 }
@@ -115,4 +116,17 @@ impl Draft {
     pub fn into_known(self) -> Known {
         self.known
     }
+}
+
+/// All of a layer's metadata is in memory at once, outside its container's limit.
+fn check_size(names: usize, metadata_bytes: usize) -> Result<()> {
+    let (most_names, most_bytes) = (limits::CHANGED_NAMES, limits::CHANGED_METADATA_BYTES);
+    if names as u64 <= most_names && metadata_bytes as u64 <= most_bytes {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "a snapshot holds at most {most_names} files and links, with {} MiB of names and attributes; \
+         remove some from the sandbox",
+        most_bytes >> 20
+    )))
 }

@@ -13,11 +13,11 @@ use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::merge::{OPAQUE, REDIRECT, Tree};
-use super::{COPIES, Known, Scan, owners};
+use super::{COPIES, Known, Scan, check_size, owners};
 use crate::error::Context;
 use crate::import::directory::{XATTR_MAX, attributes, open, special_kind};
 use crate::inode::{Inode, Kind, Name, Span};
-use crate::{CHUNK_SIZE, Error, Result, erofs, limits};
+use crate::{CHUNK_SIZE, Result, erofs};
 
 /// What errors call the directory. Its real path is a descriptor's.
 const UPPER: &str = "a sandbox's files";
@@ -67,6 +67,7 @@ impl Upper<'_> {
             began: (now.tv_sec, now.tv_nsec),
             tree: Tree::default(),
             linked: HashMap::new(),
+            names: 0,
             metadata_bytes: 0,
             copies: BufWriter::with_capacity(CHUNK_SIZE, &copies),
             copied: 0,
@@ -88,6 +89,7 @@ struct Scanner<'a> {
     tree: Tree,
     /// The index of each inode that has several names.
     linked: HashMap<u64, usize>,
+    names: usize,
     metadata_bytes: usize,
     copies: BufWriter<&'a File>,
     copied: u64,
@@ -136,6 +138,7 @@ impl Scanner<'_> {
     fn add(&mut self, name: &[u8]) -> Result<usize> {
         let (path, index) = (self.path(name), self.tree.inodes.len());
         let stat = fs::symlink_metadata(&path).context("read", Path::new(UPPER))?;
+        self.names += 1;
         self.count(name.len())?;
         if stat.nlink() > 1 && !stat.is_dir() {
             let first = *self.linked.entry(stat.ino()).or_insert(index);
@@ -166,14 +169,7 @@ impl Scanner<'_> {
 
     fn count(&mut self, metadata_bytes: usize) -> Result<()> {
         self.metadata_bytes += metadata_bytes;
-        let (most_files, most_bytes) = (limits::ENTRIES, limits::METADATA_BYTES);
-        if self.tree.inodes.len() as u64 > most_files || self.metadata_bytes as u64 > most_bytes {
-            return Err(Error::Invalid(format!(
-                "a snapshot holds at most {most_files} files, with {most_bytes} bytes of names \
-                 and attributes; remove some from the sandbox"
-            )));
-        }
-        Ok(())
+        check_size(self.names, self.metadata_bytes)
     }
 
     fn add_content(&mut self, index: usize, path: &Path, stat: &Metadata) -> Result<Span> {

@@ -53,16 +53,16 @@ pub enum Request {
         #[serde(default)]
         output_from: u64,
     },
-    /// Gives a command `bytes` as its input from `offset`, or else after what it has had. What it
-    /// has had already is skipped. Then gives it end-of-file, if `close` is set.
+    /// Adds up to [`crate::mux::MAX_DATA`] of `bytes` to a command's input, and then end-of-file if
+    /// `close` is set. The journal has it without the bytes, and with the `offset` at which they went.
     Feed {
         id: SandboxId,
         call: CallRef,
-        #[serde(default)]
-        offset: Option<u64>,
         bytes: ByteBuf,
         #[serde(default)]
         close: bool,
+        #[serde(default)]
+        offset: u64,
     },
     /// Steers a command, unless it has ended.
     Control { id: SandboxId, call: CallRef, control: Control },

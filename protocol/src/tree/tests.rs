@@ -11,7 +11,7 @@ fn packed(source: &Path) -> Vec<u8> {
 }
 
 fn named(name: &str) -> Attributes {
-    Attributes { name: name.as_bytes().to_vec().into(), mode: 0o6755, mtime: 0, mtime_ns: 0 }
+    Attributes { name: name.as_bytes().to_vec().into(), mode: Some(0o6755), mtime: 0, mtime_ns: 0 }
 }
 
 /// A stream of `records`, in which every file is empty.

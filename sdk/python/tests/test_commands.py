@@ -83,6 +83,18 @@ def test_shells_are_separate_and_keep_their_state(box):
     assert box.exec(["pgrep", "bash"]).stdout == ""
 
 
+def test_a_queued_command_can_be_killed_and_a_lost_shell_is_reported(box):
+    shell = box.shell()
+    running, queued = shell.start("sleep 99"), shell.start("touch /ran")
+    for process in (queued, running):
+        process.kill()
+        assert process.wait().signal == signal.SIGKILL
+    assert (shell.exec("test -e /ran").exit_code, shell.exec("true").shell_started) == (1, False)
+    box.exec(["pkill", "-KILL", "-x", "bash"])
+    box.exec(["sh", "-c", "while pgrep -x bash; do :; done"])
+    assert shell.exec("true").shell_started
+
+
 def test_losing_the_sandbox_is_a_platform_error(box):
     process = box.start("sleep 99")
     os.kill(box.info().pid, signal.SIGKILL)

@@ -120,3 +120,11 @@ def test_a_lease_holds_while_it_is_renewed_and_then_lapses(client, job, box):
     eventually(lambda: not job.list())
     with pytest.raises(dsec.NotFound, match="lease ran out"):
         box.exec("true")
+
+
+def test_a_late_renewal_lets_a_waiting_command_go_on(job, box):
+    process, lease = box.start("sleep 1"), job.lease(ttl=0.1)
+    lease.renew()
+    eventually(lambda: box.info().state == "paused")
+    job.lease().renew()
+    eventually(lambda: not process.is_running())

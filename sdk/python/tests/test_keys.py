@@ -1,3 +1,4 @@
+import pickle
 import threading
 
 import pytest
@@ -66,11 +67,45 @@ def test_callers_with_one_key_share_one_run(client, job):
     assert results == results[:1] * 8 and results[0].stdout.count("\n") == 1 and len(job.list()) == 1
 
 
-def test_an_interrupt_keeps_a_keyed_sandbox_and_a_failure_does_not(client, job):
-    for error, left in [(KeyboardInterrupt, 1), (RuntimeError, 0)]:
-        with pytest.raises(error), client.create(job=job.name, key="kept"):
-            raise error
+def test_an_exception_keeps_only_a_keyed_sandbox(client, job):
+    for key, left in [(None, 0), ("kept", 1)]:
+        with pytest.raises(RuntimeError), client.create(job=job.name, key=key):
+            raise RuntimeError
         assert len(job.list()) == left
+
+
+def test_copies_of_a_keyed_handle_are_apart_and_each_fast_forwards(client, job):
+    for _ in range(2):
+        (fork,) = client.create(job=job.name, key="base").fork()
+        process = fork.start("cat >/heard", stdin=True, key="cat")
+        for copy in [pickle.loads(pickle.dumps(fork)) for _ in range(2)]:
+            copy.exec("echo >>/f")
+            copy.attach("cat").write("copy ")
+        process.write("first")
+    process.close_stdin()
+    process.wait()
+    assert client.get(fork.id).exec("cat /f /heard").stdout == "\n\ncopy copy first"
+
+
+def test_a_call_that_its_user_tries_again_keeps_its_position(daemon, job):
+    with dsec.Client(daemon.host, reconnect_for=0) as client:
+        box = client.create(job=job.name, key="retried")
+        daemon.kill()
+        with pytest.raises(dsec.PlatformError):
+            box.exec("echo >>/f")
+        daemon.start()
+        for handle in (box, client.create(job=job.name, key="retried")):
+            handle.exec("echo >>/f")
+            assert handle.read("/f") == b"\n"
+
+
+def test_removed_sandboxes_lose_their_oldest_output_to_the_budget():
+    with Daemon('journal_budget = "3M"') as daemon, dsec.Client(daemon.host) as client:
+        boxes = client.create_many(2)
+        for box in boxes:
+            box.exec("head -c 2M /dev/zero")
+            box.remove()
+        eventually(lambda: sorted(client.log(box.id)[1].evicted for box in boxes) == [False, True])
 
 
 def test_the_log_has_a_forks_history_and_a_replay_shows_what_differs(client, box):

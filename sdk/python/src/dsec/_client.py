@@ -10,7 +10,7 @@ from . import _job, _sandbox, _types
 from ._command import OnOutput, Program
 from ._errors import InvalidRequest
 from ._job import AsyncJob
-from ._keys import Steps, fresh, keyed
+from ._keys import first, fresh, keyed
 from ._link import Link, LoopLink, resolve
 from ._sandbox import AsyncSandbox, Path
 from ._session import Session
@@ -96,7 +96,7 @@ class AsyncClient:
     async def get(self, id: str, *, from_start: bool = False) -> AsyncSandbox:
         """A sandbox by its id. Its calls are new ones, unless it counts `from_start` as its first handle did."""
         described = await self._session.call({"inspect": {"id": id}})
-        steps = Steps(id, 0) if from_start else fresh(described["rollbacks"])
+        steps = first(id, is_keyed=True) if from_start else fresh(described["rollbacks"])
         return AsyncSandbox(self._session, described, steps, from_start)
 
     async def list(self, *, job: str | None = None) -> builtins.list[AsyncSandbox]:
@@ -145,7 +145,7 @@ class AsyncClient:
         await self._session.call({"shutdown": {"destroy": destroy}})
 
     def _own(self, described: Message, key: str | None) -> AsyncSandbox:
-        return AsyncSandbox(self._session, described, Steps(described["id"], 0), is_keyed=key is not None)
+        return AsyncSandbox(self._session, described, first(described["id"], key is not None), is_keyed=key is not None)
 
 
 def _create(wanted: Message, key: str | None) -> Message:

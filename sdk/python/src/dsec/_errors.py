@@ -48,6 +48,10 @@ class ResultEvicted(PlatformError):
     """The call has happened, and the journal no longer has what it gave."""
 
 
+class Unreachable(PlatformError):
+    """No daemon has come back in time."""
+
+
 class Disconnected(PlatformError):
     """The daemon has gone, or is going. Another connection may finish the call."""
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import hashlib
 import signal
 from collections.abc import AsyncGenerator
+from contextlib import AbstractContextManager
+from typing import Any
 
 from . import _command
 from ._command import OnOutput, Program
-from ._keys import Steps, keyed
+from ._keys import Steps
 from ._session import Session, Stream
 from ._types import Chunk, Chunks, Result
 from ._units import MOST, Duration, Size
-from ._wire import Message
-
-_MAX_FEED = 1 << 20
+from ._wire import MAX_DATA, Message
 
 
 class Handle:
@@ -25,35 +25,36 @@ class Handle:
         self._sandbox = sandbox
         self._steps = steps
 
-    def _step(self, call: str, fields: Message, key: str | None, content: str | None = None) -> Message:
+    def _step(
+        self, call: str, fields: Message, key: str | None, content: str | None = None
+    ) -> AbstractContextManager[Message]:
         fields["id"] = self._sandbox
-        return keyed({call: fields}, self._steps.key(key, content))
+        return self._steps.step({call: fields}, key, content)
+
+    async def _call(self, call: str, fields: Message, key: str | None) -> Any:
+        with self._step(call, fields, key) as request:
+            return await self._session.call(request)
 
     async def _exec(self, command: Message, stdin: bytes | None, key: str | None, on_output: OnOutput | None) -> Result:
-        fields = {"command": command, "output_from": 0}
-        if stdin is None:
-            stream = Stream(self._session, self._step("exec", fields, key), None, fields)
-        else:
-            command["stdin"] = True
-            request = self._step("exec", fields, key, hashlib.sha256(stdin).hexdigest())
-            stream = Stream(self._session, request, lambda: [stdin], fields)
-        return await _command.collect(stream, on_output)
+        fields = {"command": command | {"stdin": stdin is not None}, "output_from": 0}
+        with self._step("exec", fields, key, None if stdin is None else hashlib.sha256(stdin).hexdigest()) as request:
+            stream = Stream(self._session, request, None if stdin is None else lambda: [stdin], fields)
+            return await _command.collect(stream, on_output)
 
     async def _start(self, command: Message, key: str | None) -> AsyncProcess:
-        request = self._step("start", {"command": command}, key)
-        started = await self._session.call(request)
-        return AsyncProcess(self, started["number"], {"key": request["keyed"]["key"]}, written=0)
+        with self._step("start", {"command": command}, key) as request:
+            started = await self._session.call(request)
+        return AsyncProcess(self, started["number"], {"key": request["keyed"]["key"]})
 
 
 class AsyncProcess(Handle):
     """A command that runs whether or not anybody listens. Iterating gives its output as it comes."""
 
-    def __init__(self, owner: Handle, number: int, reference: Message, written: int | None, read: int = 0) -> None:
+    def __init__(self, owner: Handle, number: int, reference: Message, read: int = 0) -> None:
         super().__init__(owner._session, owner._sandbox, owner._steps)
         self.number = number
         """Its number in the journal, by which `attach` finds it."""
         self._fields = {"id": self._sandbox, "call": reference}
-        self._written = written
         self._reading = self._fields | {"output_from": read}
         self._chunks = Chunks()
 
@@ -80,8 +81,8 @@ class AsyncProcess(Handle):
     async def write(self, data: bytes | str) -> None:
         """Adds to its input, as fast as it reads. It must have been started with `stdin`."""
         data = data.encode() if isinstance(data, str) else data
-        for start in range(0, len(data), _MAX_FEED):
-            await self._feed(data[start : start + _MAX_FEED], close=False)
+        for start in range(0, len(data), MAX_DATA):
+            await self._feed(data[start : start + MAX_DATA], close=False)
 
     async def close_stdin(self) -> None:
         await self._feed(b"", close=True)
@@ -108,15 +109,10 @@ class AsyncProcess(Handle):
         return piece and self._chunks.make(*piece)
 
     async def _feed(self, data: bytes, close: bool) -> None:
-        if self._written is None:
-            entries = await running(self)
-            self._written = next((it["input_bytes"] for it in entries if it["number"] == self.number), 0)
-        # With its offset, input that is sent twice is taken once.
-        await self._session.call({"feed": self._fields | {"offset": self._written, "bytes": data, "close": close}})
-        self._written += len(data)
+        await self._call("feed", self._fields | {"bytes": data, "close": close}, None)
 
     async def _control(self, control: Message, key: str | None) -> None:
-        await self._session.call(self._step("control", self._fields | {"control": control}, key))
+        await self._call("control", self._fields | {"control": control}, key)
 
 
 async def running(handle: Handle) -> list[Message]:

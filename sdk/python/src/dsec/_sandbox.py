@@ -11,8 +11,8 @@ from collections.abc import Mapping
 
 from . import _command, _tree, _types
 from ._command import OnOutput, Program
-from ._errors import DsecError, InvalidRequest, NotFound, PlatformError, ResultEvicted
-from ._keys import Steps, keyed
+from ._errors import DsecError, InvalidRequest, NotFound, ResultEvicted
+from ._keys import Steps, first, keyed
 from ._process import AsyncProcess, AsyncShell, Handle, running
 from ._session import Session, Stream
 from ._types import Entry, Kind, Replay, Result, SandboxInfo, Snapshot
@@ -48,13 +48,11 @@ class AsyncSandbox(Handle):
     async def __aenter__(self) -> AsyncSandbox:
         return self
 
-    async def __aexit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
-        """Removes it, unless it was created under a key and its rollout was interrupted."""
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Removes it. After an exception, one that was created under a key stays for the next try."""
         if kind is None:
             await self.remove()
-            return
-        daemon_is_away = isinstance(error, PlatformError) and error.progress != "sandbox_lost"
-        if not (self._is_keyed and (daemon_is_away or not issubclass(kind, Exception))):
+        elif not self._is_keyed:
             with contextlib.suppress(DsecError):
                 await self.remove()
 
@@ -65,7 +63,7 @@ class AsyncSandbox(Handle):
         keeps its position when it is pickled.
         """
         described = {"id": self.id, "kind": self.kind, "job": self.job}
-        steps = Steps(f"{self.id}/{name}", self._steps.rollbacks, is_chosen=True)
+        steps = Steps(f"{self.id}/{name}", self._steps.rollbacks, "go on")
         return AsyncSandbox(self._session, described, steps, self._is_keyed)
 
     async def info(self) -> SandboxInfo:
@@ -146,12 +144,13 @@ class AsyncSandbox(Handle):
         """Writes a file all at once, and makes its parents. Without `mode` it keeps its own, or gets 644."""
         content = data.encode() if isinstance(data, str) else bytes(data)
         digest = f"{hashlib.sha256(content).hexdigest()} {mode}"
-        request = self._step("upload", {"path": os.fsencode(path), "name": b"."}, key, digest)
-        await self._session.call(request, lambda: _tree.pack_bytes(content, mode))
+        with self._step("upload", {"path": os.fsencode(path), "name": b"."}, key, digest) as request:
+            await self._session.call(request, lambda: _tree.pack_bytes(content, mode))
 
     async def read(self, path: Path, *, key: str | None = None) -> bytes:
         stream = io.BytesIO()
-        await self._session.call(self._step("download", {"path": os.fsencode(path)}, key), into=stream)
+        with self._step("download", {"path": os.fsencode(path)}, key) as request:
+            await self._session.call(request, into=stream)
         stream.seek(0)
         content = _tree.unpack_bytes(stream)
         if content is None:
@@ -161,37 +160,38 @@ class AsyncSandbox(Handle):
     async def upload(self, source: Path, destination: Path, *, key: str | None = None) -> None:
         """Copies a local file or tree in, as `cp -r` would."""
         local = os.fsencode(source)
-        request = self._step("upload", {"path": os.fsencode(destination), "name": _tree.name_of(local)}, key)
-        await self._session.call(request, lambda: _tree.pack(local))
+        with self._step("upload", {"path": os.fsencode(destination), "name": _tree.name_of(local)}, key) as request:
+            await self._session.call(request, lambda: _tree.pack(local))
 
     async def download(self, source: Path, destination: Path, *, key: str | None = None) -> None:
         """Copies a file or tree out, as `cp -r` would."""
         remote = os.fsencode(source)
         with tempfile.SpooledTemporaryFile(16 << 20) as stream:
-            await self._session.call(self._step("download", {"path": remote}, key), into=stream)
+            with self._step("download", {"path": remote}, key) as request:
+                await self._session.call(request, into=stream)
             stream.seek(0)
             _tree.unpack(stream, os.fsencode(destination), _tree.name_of(remote))
 
     async def snapshot(self, name: str | None = None, *, key: str | None = None) -> Snapshot:
         """Saves a microVM whole, or a container's files. Without a name, that goes with its job."""
-        return _types.snapshot(await self._session.call(self._step("snapshot", {"name": name}, key)))
+        return _types.snapshot(await self._call("snapshot", {"name": name}, key))
 
     async def fork(self, count: int = 1, *, files_only: bool = False, key: str | None = None) -> list[AsyncSandbox]:
         """Sandboxes that go on from here. A container that has live processes needs `files_only`."""
-        forks = await self._session.call(self._step("fork", {"count": count, "files_only": files_only}, key))
-        return [AsyncSandbox(self._session, it, Steps(it["id"], 0), self._is_keyed) for it in forks]
+        forks = await self._call("fork", {"count": count, "files_only": files_only}, key)
+        return [AsyncSandbox(self._session, it, first(it["id"], self._is_keyed), self._is_keyed) for it in forks]
 
     async def rollback(self, snapshot: Snapshot | str, *, files_only: bool = False, key: str | None = None) -> None:
         """Puts it back to a snapshot, and frees the keys of the calls since."""
         fields = {"snapshot": _types.snapshot_id(snapshot), "files_only": files_only}
-        self._steps.rollbacks = (await self._session.call(self._step("rollback", fields, key)))["rollbacks"]
+        self._steps.rollbacks = (await self._call("rollback", fields, key))["rollbacks"]
 
     async def pause(self, *, key: str | None = None) -> None:
         """Stops it and frees its memory. Any call that needs it to run resumes it."""
-        await self._session.call(self._step("pause", {}, key))
+        await self._call("pause", {}, key)
 
     async def resume(self, *, key: str | None = None) -> None:
-        await self._session.call(self._step("resume", {}, key))
+        await self._call("resume", {}, key)
 
     async def log(self, *, data: bool = True) -> list[Entry]:
         """Its calls, oldest first, with their input and output unless `data` is false."""
@@ -203,7 +203,7 @@ class AsyncSandbox(Handle):
 
     def _process(self, entry: Message, from_now: bool) -> AsyncProcess:
         read = entry["output_bytes"] if from_now else 0
-        return AsyncProcess(self, entry["number"], {"number": entry["number"]}, None, read)
+        return AsyncProcess(self, entry["number"], {"number": entry["number"]}, read)
 
 
 async def log(session: Session, sandbox: str, data: bool) -> list[Entry]:

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
-from ._errors import Disconnected, DsecError, InvalidRequest, PlatformError, Progress
+from ._errors import Disconnected, DsecError, InvalidRequest, PlatformError, Progress, Unreachable
 from ._link import Link
 from ._wire import MAX_DATA, WINDOW, Call, Message, cost, encode, take_frames
 
@@ -243,7 +243,7 @@ class Retry:
         if error.progress != "not_started":
             self._progress = "unknown"
         if now - self._since >= self._session.patience:
-            raise PlatformError(str(error), self._progress) from None
+            raise Unreachable(str(error), self._progress) from None
         await self._session.link_type.sleep(min(0.01 + (now - self._since) / 4, 0.5))
 
 

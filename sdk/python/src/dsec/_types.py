@@ -43,6 +43,8 @@ class Result:
     duration: float
     stalled: float
     """How long, besides, it stood still for a snapshot, a pause or a slow reader."""
+    shell_started: bool
+    """Whether its session had no shell, or had lost it, so that it ran in a new one."""
     shell_ended: bool
     """Whether its session's shell ended with it."""
     recorded: bool = field(compare=False)
@@ -73,6 +75,7 @@ def result(exit: Message, stdout: bytes, stderr: bytes) -> Result:
         truncated=any(exit["truncated"].values()),
         duration=exit["duration_us"] / 1e6,
         stalled=exit["stalled_us"] / 1e6,
+        shell_started=exit["shell_started"],
         shell_ended=exit["shell_ended"],
         recorded=exit["recorded"],
     )
