@@ -24,8 +24,9 @@ use_guest_kernel() {
     export DSEC_KERNEL
 }
 
+# use_python FIXTURE: python, or python-sdk.
 use_python() {
-    DSEC_TEST_PYTHON=$("$repo/scripts/fixture" "${1:-python}")
+    DSEC_TEST_PYTHON=$("$repo/scripts/fixture" "$1")
     export DSEC_TEST_PYTHON
 }
 

@@ -31,7 +31,20 @@ fn a_create_waits_while_the_budget_is_used_and_not_while_it_is_only_promised(sui
 
         let mut third = pin!(client.create(spec));
         assert!(tokio::time::timeout(A_WHILE, &mut third).await.is_err(), "it did not wait");
+
+        // Nor does a rollback that waits in the same line, with saves behind it, hold up another's pause.
+        let snapshot = client.snapshot(&second.id).await.unwrap().id;
+        let mut rollback = pin!(client.roll_back(&second.id, &snapshot, false));
+        assert!(tokio::time::timeout(A_WHILE, &mut rollback).await.is_err(), "it did not wait");
+        for _ in 0..8 {
+            let (client, id) = (client.clone(), second.id.clone());
+            tokio::spawn(async move { client.snapshot(&id).await });
+        }
+        tokio::task::yield_now().await;
+        client.pause(&first.id).await.unwrap();
+
         client.remove(&first.id).await.unwrap();
         third.await.unwrap();
+        rollback.await.unwrap();
     });
 }

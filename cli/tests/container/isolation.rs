@@ -10,6 +10,7 @@ cases![
     root_is_nobody_on_the_host_and_each_container_has_its_own_ids,
     every_namespace_is_its_own,
     seccomp_is_on_and_root_has_few_capabilities,
+    only_ordinary_kinds_of_socket_can_be_made,
     nproc_follows_cpus,
     nothing_tells_where_the_host_keeps_sandboxes,
 ];
@@ -46,6 +47,16 @@ fn seccomp_is_on_and_root_has_few_capabilities(suite: &Suite) {
     assert_eq!(field(&status, "CapBnd"), "00000000a00425fb");
     // Without the filter this would fail for want of room, not of permission.
     sandbox.exec("", "unshare -U true").finish().exits_with(1).says(&["not permitted"]);
+}
+
+fn only_ordinary_kinds_of_socket_can_be_made(suite: &Suite) {
+    let script = r#"python3 -c "
+import contextlib, socket
+for family in range(46):
+    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM):
+        print(family)""#;
+    // Unix, IPv4, IPv6 and netlink.
+    assert_eq!(suite.run("--image debian", script).succeeds(), "1\n2\n10\n16\n");
 }
 
 fn nproc_follows_cpus(suite: &Suite) {
