@@ -125,9 +125,10 @@ impl Shell {
         let (pipes, ends) =
             Pipes::make(&[preamble.as_bytes(), &script_of(&command.program)].concat())?;
         let (unwanted, complaints) = (Unwanted::default(), self.complaints.take());
+        // Without `ignoreeof`, BusyBox's shell takes a job's end during a read for the end of its input.
         let set_up = match complaints {
             Some(_) => format!(
-                "exec 2>/dev/null; unset PROMPT_COMMAND HISTFILE MAIL; PS1= PS2=; \
+                "exec 2>/dev/null; unset PROMPT_COMMAND HISTFILE MAIL; PS1= PS2=; set -o ignoreeof; \
                  __dsec_return() {{ return $1; }}; trap '\\command kill -INT $$' {INTERRUPT}\n"
             ),
             None => String::new(),

@@ -27,6 +27,9 @@ fn a_session_keeps_its_state_and_each_command_has_its_own_result(suite: &Suite) 
         assert_eq!(second.exits_with(0).text(), "b c! /home\n1000\nno newline");
 
         assert_ne!(run(sandbox, "", "echo 'unfinished").code, Some(0));
+        run(sandbox, "", "sleep .1 &").exits_with(0);
+        // The job ends while the shell is waiting for its next command.
+        sandbox.sh("sleep .3");
         let words = sandbox.dsec("exec --session main", "-- echo it's $A *").succeeds();
         assert_eq!(words + &run(sandbox, "", "greet").text(), "it's $A *\nb c! /home\n");
         sandbox
