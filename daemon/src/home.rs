@@ -4,9 +4,12 @@ use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use dsec_guest::IntoCallError;
 use dsec_protocol::{ByteSize, Error, Result};
+use rustix::fs::{FlockOperation, fcntl_lock};
+use rustix::io::Errno;
 
 const DEFAULT: &str = "/var/lib/dsec";
 
@@ -15,6 +18,9 @@ const MARKER: &str = "dsec-home";
 
 /// What a new home may already hold.
 const EXPECTED: [&str; 4] = [MARKER, "dsecd.toml", "store", "lost+found"];
+
+/// How long a dead daemon's child may take to let go of its lock.
+const HEIR_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What a socket's address holds.
 const MAX_SOCKET_PATH: usize = 107;
@@ -27,7 +33,7 @@ pub struct Home(PathBuf);
 #[derive(Debug)]
 pub struct HomeLock {
     pub(crate) home: Home,
-    _file: File,
+    _files: [File; 2],
 }
 
 impl Home {
@@ -81,12 +87,33 @@ impl Home {
     /// Takes the home, unless another daemon has it.
     pub fn lock(&self) -> Result<Option<HomeLock>> {
         self.claim().map_err(self.unusable()).or_fail()?;
-        let file = File::open(&self.0).map_err(self.unusable()).or_fail()?;
-        match file.try_lock() {
-            Ok(()) => Ok(Some(HomeLock { home: self.clone(), _file: file })),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(self.unusable()(error)).or_fail(),
-        }
+        let lock = || {
+            // A process that a daemon was starting as it was killed has its lock on the directory for
+            // a moment. This one is not inherited, and so tells a living daemon from that.
+            let marker = File::options().write(true).open(self.0.join(MARKER))?;
+            match fcntl_lock(&marker, FlockOperation::NonBlockingLockExclusive) {
+                Err(Errno::AGAIN | Errno::ACCESS) => return Ok(None),
+                result => result?,
+            }
+            let (directory, began) = (File::open(&self.0)?, Instant::now());
+            loop {
+                match directory.try_lock() {
+                    Ok(()) => {
+                        return Ok(Some(HomeLock {
+                            home: self.clone(),
+                            _files: [directory, marker],
+                        }));
+                    }
+                    // Any close of the marker, as by an import, ends that lock. So it proves nothing alone.
+                    Err(TryLockError::WouldBlock) if began.elapsed() > HEIR_PATIENCE => {
+                        return Ok(None);
+                    }
+                    Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(5)),
+                    Err(TryLockError::Error(error)) => return Err(error),
+                }
+            }
+        };
+        lock().map_err(self.unusable()).or_fail()
     }
 
     /// The space left on its disk.
@@ -106,5 +133,23 @@ impl Home {
                 format!("cannot use {} as DSEC_HOME: {error}", self.0.display()),
             )
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lock_that_no_living_daemon_holds_is_waited_for() {
+        let directory = tempfile::tempdir().unwrap();
+        let inherited = File::open(&directory).unwrap();
+        inherited.lock().unwrap();
+        let home = Home(directory.path().to_owned());
+        let successor = std::thread::spawn(move || home.lock().unwrap());
+        while !directory.path().join(MARKER).exists() {}
+        std::thread::sleep(Duration::from_millis(50));
+        drop(inherited);
+        assert!(successor.join().unwrap().is_some());
     }
 }
