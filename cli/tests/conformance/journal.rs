@@ -4,6 +4,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::Suite;
+use crate::support::block_on;
 use crate::support::process::Drive;
 
 cases![
@@ -68,9 +69,8 @@ fn a_running_command_outlives_the_daemon_and_a_pause(suite: &Suite) {
 fn forks_outlive_a_daemon_that_is_killed_at_once(suite: &Suite) {
     let parent = suite.create("--image busybox");
     let hash = parent.sh("head -c 20000000 /dev/urandom >/f; md5sum /f");
-    let (client, daemon) = (suite.home.client(), suite.home.host().pid);
-    let forks = crate::support::block_on(client.fork(&parent.id, 1, false)).unwrap();
-    crate::support::process::kill_and_wait(daemon.try_into().unwrap());
+    let forks = block_on(suite.home.client().fork(&parent.id, 1, false)).unwrap();
+    suite.home.kill_daemon();
 
     let grandchild = suite.own(&mut suite.home.dsec(&format!("fork {}", forks[0].id))).remove(0);
     assert_eq!(grandchild.sh("md5sum /f"), hash);

@@ -103,6 +103,9 @@ impl Home {
 
     pub fn kill_daemon(&self) {
         kill_and_wait(self.host().pid.try_into().unwrap());
+        // A process that it was starting has its socket for a moment longer.
+        let connect = || std::os::unix::net::UnixStream::connect(self.path().join("dsecd.sock"));
+        super::eventually(connect, Result::is_err);
     }
 }
 
