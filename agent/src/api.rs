@@ -66,6 +66,8 @@ pub struct Exec {
     pub input_from: u64,
     /// How much of its output the host has. That includes all for which it has returned credit.
     pub output_from: u64,
+    /// As [`Request::Forget`] for each, which saves a call for each small command.
+    pub forget: Vec<u64>,
 }
 
 /// As whom, and from where, a process acts.

@@ -41,7 +41,8 @@ impl Tasks {
         exec: Exec,
         channels: Channels,
     ) -> Result<Exit> {
-        let Exec { number, command, input_from, output_from } = exec;
+        let Exec { number, command, input_from, output_from, forget } = exec;
+        forget.into_iter().for_each(|number| self.forget(number));
         let known = self.known.borrow().get(&number).cloned();
         let task = match known {
             Some(task) if input_from <= task.input_length.get() => task,

@@ -79,7 +79,10 @@ impl QemuGuest {
         let began = Instant::now();
         self.order("stop", json!({}), None)?;
         self.migrate_to(file)?;
-        self.order("cont", json!({}), None)?;
+        // It reports the end of a migration a moment before it can go on.
+        while let Err(error) = self.order("cont", json!({}), None) {
+            ensure!(error.to_string().contains("not finalized"), error);
+        }
         file.sync_all()?;
         Ok(began.elapsed())
     }

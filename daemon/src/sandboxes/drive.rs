@@ -2,7 +2,7 @@
 //! taken up again in each guest that the sandbox gets and by each daemon that adopts it.
 
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use dsec_guest::Guest;
@@ -15,6 +15,7 @@ use tokio_util::sync::DropGuard;
 
 use super::{Recorded, Running, Sandbox, Sandboxes};
 use crate::journal::{Direction, Reader};
+use crate::lock;
 
 /// How long an agent may stay silent after a command's timeout has passed.
 const SILENCE_PATIENCE: Duration = Duration::from_secs(60);
@@ -24,6 +25,10 @@ const RECHECK: Duration = Duration::from_secs(10);
 
 /// An agent has had all input but for the last so many bytes: more than a writer's lead and a window.
 const INPUT_IN_FLIGHT: u64 = 2 << 20;
+
+/// An idle agent may be left with so many commands that have ended, of so much output each.
+const MAX_SETTLED: usize = 8;
+const SMALL_OUTPUT: u64 = 16 << 10;
 
 impl Sandboxes {
     /// Starts the command of `request`. Returns `None` if `key` was taken meanwhile.
@@ -66,10 +71,19 @@ pub(super) fn take_up(
     }
 }
 
-fn spawn(sandbox: &Arc<Sandbox>, Running { guest, makeup, .. }: &Running, recorded: Recorded) {
+fn spawn(
+    sandbox: &Arc<Sandbox>,
+    Running { guest, makeup, settled, .. }: &Running,
+    recorded: Recorded,
+) {
     let Some(mut command) = recorded.call.command().cloned() else { return };
     makeup.defaults.apply(&mut command);
-    let driver = Driver { sandbox: sandbox.clone(), guest: guest.clone(), recorded };
+    let driver = Driver {
+        sandbox: sandbox.clone(),
+        guest: guest.clone(),
+        settled: settled.clone(),
+        recorded,
+    };
     let turn = sandbox.queue_up();
     tokio::spawn(async move { driver.run(command, turn.await).await });
 }
@@ -77,6 +91,7 @@ fn spawn(sandbox: &Arc<Sandbox>, Running { guest, makeup, .. }: &Running, record
 struct Driver {
     sandbox: Arc<Sandbox>,
     guest: Arc<Guest>,
+    settled: Arc<Mutex<Vec<u64>>>,
     recorded: Recorded,
 }
 
@@ -93,8 +108,14 @@ impl Driver {
             (Ok(()), Err(error)) => Err(self.guest.explain(error).await),
         };
         // If the journal cannot take the result, the agent keeps it for the next daemon.
+        let is_small = result.is_ok() && call.length(Direction::Output) <= SMALL_OUTPUT;
         journal.end(call, result).ok()?;
-        self.guest.tell_soon(agent::Request::Forget { number: call.begin.number });
+        let (number, mut settled) = (call.begin.number, lock(&self.settled));
+        if is_small && settled.len() < MAX_SETTLED {
+            settled.push(number);
+        } else {
+            self.guest.tell_soon(agent::Request::Forget { number });
+        }
         Some(())
     }
 
@@ -110,6 +131,7 @@ impl Driver {
             command: command.clone(),
             input_from: input.skip_evicted()?,
             output_from: call.length(Direction::Output),
+            forget: std::mem::take(&mut lock(&self.settled)),
         };
         let mux::Call { input: to_agent, controller, events } =
             self.guest.call(&agent::Request::Exec(exec)).await?;

@@ -53,11 +53,18 @@ pub struct Running {
     pub makeup: Arc<Makeup>,
     /// While these are open the store keeps them, for its snapshots.
     pub(super) layers: Arc<[OpenLayer]>,
+    /// The commands whose ends are journalled, and that its agent will be told to forget with the next.
+    pub(super) settled: Arc<Mutex<Vec<u64>>>,
 }
 
 impl Running {
     pub(super) fn new(guest: Guest, makeup: &Makeup, layers: Vec<OpenLayer>) -> Self {
-        Self { guest: Arc::new(guest), makeup: Arc::new(makeup.clone()), layers: layers.into() }
+        Self {
+            guest: Arc::new(guest),
+            makeup: Arc::new(makeup.clone()),
+            layers: layers.into(),
+            settled: Arc::default(),
+        }
     }
 }
 

@@ -70,7 +70,13 @@ fn run_command(clone: &mut MicroVm, cell: &Cell, store: &Store, layer: Layer) ->
             .await?;
         let command = Command::argv([PROGRAM]);
         agent
-            .call(&Request::Exec(Exec { number: 1, command, input_from: 0, output_from: 0 }))
+            .call(&Request::Exec(Exec {
+                number: 1,
+                command,
+                input_from: 0,
+                output_from: 0,
+                forget: Vec::new(),
+            }))
             .await
             .map(drop)
     });
