@@ -91,7 +91,10 @@ impl Jobs {
 
     pub fn lease(self: &Arc<Self>, job: &str, lease: Option<Lease>) -> Result<()> {
         check_job(job)?;
-        let Some(lease) = lease else { return Ok(()).inspect(|()| self.release(job)) };
+        let Some(lease) = lease else {
+            self.release(job);
+            return Ok(());
+        };
         if lease.ttl_ms < MIN_TTL_MS {
             return Err(Error::invalid(format!("a lease must last at least {MIN_TTL_MS} ms")));
         }

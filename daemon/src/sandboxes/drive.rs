@@ -107,8 +107,8 @@ impl Driver {
             (Ok(()), Err(_)) if self.guest.is_silent() => return None,
             (Ok(()), Err(error)) => Err(self.guest.explain(error).await),
         };
-        // If the journal cannot take the result, the agent keeps it for the next daemon.
         let is_small = result.is_ok() && call.length(Direction::Output) <= SMALL_OUTPUT;
+        // If the journal cannot take the result, the agent keeps it for the next daemon.
         journal.end(call, result).ok()?;
         let (number, mut settled) = (call.begin.number, lock(&self.settled));
         if is_small && settled.len() < MAX_SETTLED {
@@ -201,9 +201,7 @@ impl Driver {
                 return Err(agent_fault("sent more output than the limit allows"));
             }
             let Some(_held) = self.sandbox.hold(&self.guest).await else { return Ok(None) };
-            journal
-                .write(call, stream, &bytes)
-                .map_err(|error| error.with_progress(Progress::Unknown))?;
+            journal.write(call, stream, &bytes)?;
         }
     }
 }
