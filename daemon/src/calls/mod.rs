@@ -212,6 +212,7 @@ impl Service {
                 default_kind: self.default_kind,
                 unavailable: self.factory.unavailable(),
                 memory_budget: self.memory_budget,
+                store: None,
                 boots: self.factory.boots(),
                 page_faults: self.factory.page_faults(),
             })),

@@ -134,8 +134,15 @@ impl Sandboxes {
         self.factory.warm_up(kind, limits).await?;
         let (name, image_digest) = (image.name.to_string(), image.digest.to_string());
         let defaults = Defaults::of(&image.config);
-        let makeup =
-            Makeup { kind, image: name, image_digest, layers: image.layers, limits, defaults };
+        let makeup = Makeup {
+            kind,
+            image: name,
+            image_digest,
+            stacked: Vec::new(),
+            layers: image.layers,
+            limits,
+            defaults,
+        };
         Ok(Seed { makeup, layers, checkpoint: None, workdir: None, history: None })
     }
 

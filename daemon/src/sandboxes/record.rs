@@ -15,6 +15,10 @@ pub struct Makeup {
     pub kind: Kind,
     pub image: String,
     pub image_digest: String,
+    /// What was stacked on the image.
+    #[serde(default)]
+    pub stacked: Vec<api::Layer>,
+    /// Those of both.
     pub layers: Vec<Layer>,
     pub limits: Limits,
     pub defaults: Defaults,

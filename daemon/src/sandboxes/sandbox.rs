@@ -171,6 +171,7 @@ impl Sandbox {
             failure,
             image: record.makeup.image.clone(),
             image_digest: record.makeup.image_digest.clone(),
+            layers: record.makeup.stacked.clone(),
             limits: record.makeup.limits,
             job: record.terms.job.clone(),
             idle_timeout_ms: record.terms.idle_timeout_ms,

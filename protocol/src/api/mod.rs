@@ -3,11 +3,13 @@
 //! Structures travel as maps with named fields. A peer ignores fields that it does not know and
 //! defaults those that are missing, so fields can be added.
 
+mod images;
 mod journal;
 mod sandbox;
 
 use std::collections::BTreeMap;
 
+pub use images::{Build, Commit, Image, Layer, Pull, Push, Report, Step, Transfer};
 pub use journal::{CallRef, Comparison, Difference, Entry, Key, Replay};
 pub use sandbox::{Capabilities, Holds, Kind, Limits, PauseMethod, Sandbox, Snapshot, Spec, State};
 use serde::{Deserialize, Serialize};
@@ -132,6 +134,20 @@ pub enum Request {
     /// Makes an image of `source`, an absolute path on the daemon's host. Answered by
     /// [`Response::Image`].
     ImportImage { source: ByteBuf, name: String },
+    /// Sends [`Report`]s, and is answered by [`Response::Image`].
+    PullImage(Pull),
+    /// Sends [`Report`]s, and is answered by [`Response::Exported`].
+    PushImage(Push),
+    /// Writes an OCI layout to `destination`, a new path on the daemon's host: a tar if it ends in
+    /// `.tar`, else a directory. Sends [`Report`]s, and is answered by [`Response::Exported`].
+    ExportImage { name: String, destination: ByteBuf },
+    /// Sends [`Report`]s, and is answered by [`Response::Image`].
+    BuildImage(Build),
+    /// Makes an image of a sandbox's files. Answered by [`Response::Image`].
+    Commit { id: SandboxId, commit: Commit },
+    /// Removes the results of builds' steps, and all that no image, snapshot or sandbox needs.
+    /// Answered by [`Response::Collected`].
+    CollectGarbage {},
     /// Answered by [`Response::Images`].
     ListImages {},
     /// Forgets an image. Sandboxes that run it go on.
@@ -156,6 +172,7 @@ impl Request {
             | Self::Upload { id, .. }
             | Self::Download { id, .. }
             | Self::Snapshot { id, .. }
+            | Self::Commit { id, .. }
             | Self::Fork { id, .. }
             | Self::Rollback { id, .. }
             | Self::Pause { id }
@@ -192,6 +209,14 @@ pub enum Response {
     Jobs(Vec<Job>),
     Image(Image),
     Images(Vec<Image>),
+    /// The digest of the OCI manifest, as `sha256:HEX`.
+    Exported {
+        manifest: String,
+    },
+    /// The bytes that were freed, on this host and in the shared store.
+    Collected {
+        freed: ByteSize,
+    },
     Host(Host),
 }
 
@@ -232,21 +257,6 @@ pub struct Lease {
     pub grace_ms: u64,
 }
 
-/// An image in the store.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Image {
-    /// Its name.
-    pub name: String,
-    /// Identifies its layers and configuration.
-    pub digest: String,
-    /// How many layers it has.
-    pub layers: usize,
-    /// Their total size, uncompressed.
-    pub size: ByteSize,
-    /// When it was imported, in milliseconds since 1970.
-    pub created_ms: u64,
-}
-
 /// The daemon and what its host can run.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Host {
@@ -264,4 +274,7 @@ pub struct Host {
     pub boots: u64,
     /// How many of its microVMs' page faults it has served.
     pub page_faults: u64,
+    /// The store that it shares with other hosts.
+    #[serde(default)]
+    pub store: Option<String>,
 }

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use super::Layer;
 use crate::{ByteSize, Error, SandboxId};
 
 /// How a sandbox is isolated.
@@ -97,7 +98,9 @@ pub struct Spec {
     pub kind: Option<Kind>,
     /// The default is the built-in image `host`.
     pub image: Option<String>,
-    /// A snapshot to go on from. It then has the snapshot's kind, image and limits.
+    /// Images to stack on that one, the last on top. Only their files count, not their settings.
+    pub layers: Vec<Layer>,
+    /// A snapshot to go on from. It then has the snapshot's kind, image, layers and limits.
     pub from: Option<String>,
     /// What it may use.
     pub limits: Limits,
@@ -156,6 +159,9 @@ pub struct Sandbox {
     pub image: String,
     /// The digest that the name resolved to.
     pub image_digest: String,
+    /// What was stacked on the image.
+    #[serde(default)]
+    pub layers: Vec<Layer>,
     /// What it may use.
     pub limits: Limits,
     /// Its job.

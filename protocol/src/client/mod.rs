@@ -1,19 +1,19 @@
 //! The daemon's calls as methods.
 
 mod copy;
+mod images;
+mod items;
 mod journal;
 
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-pub use journal::Items;
+pub use items::Items;
 use serde_bytes::ByteBuf;
 use tokio::net::UnixStream;
 
-use crate::api::{
-    CallRef, Host, Image, Job, Key, Lease, Request, Response, Sandbox, Snapshot, Spec,
-};
+use crate::api::{CallRef, Host, Job, Key, Lease, Request, Response, Sandbox, Snapshot, Spec};
 use crate::mux::{Call, Caller, Event, Stream};
 use crate::{Address, Command, Control, Error, Exit, Progress, Result, SandboxId};
 
@@ -45,6 +45,8 @@ macro_rules! ask {
         }
     };
 }
+
+use ask;
 
 fn unexpected(response: &Response) -> Error {
     Error::platform(format!("the daemon gave an answer that does not fit the call: {response:?}"))
@@ -241,22 +243,6 @@ impl Client {
     /// Takes or renews a job's lease, or without one gives it up.
     pub async fn lease(&self, job: &str, lease: Option<Lease>) -> Result<()> {
         ask!(self, Request::Lease { job: job.to_owned(), lease }, Response::Done {} => ())
-    }
-
-    /// Makes an image of `source`, an absolute path on the daemon's host.
-    pub async fn import_image(&self, source: &Path, name: &str) -> Result<Image> {
-        let request = Request::ImportImage { source: bytes_of(source), name: name.to_owned() };
-        ask!(self, request, Response::Image(image) => image)
-    }
-
-    /// All images.
-    pub async fn images(&self) -> Result<Vec<Image>> {
-        ask!(self, Request::ListImages {}, Response::Images(images) => images)
-    }
-
-    /// Forgets an image. Sandboxes that run it go on.
-    pub async fn remove_image(&self, name: &str) -> Result<()> {
-        ask!(self, Request::RemoveImage { name: name.to_owned() }, Response::Done {} => ())
     }
 
     /// The daemon, and what its host can run.
