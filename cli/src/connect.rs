@@ -69,6 +69,11 @@ pub async fn connect_if_running() -> Result<Option<Client>> {
     }
 }
 
+/// Whether the daemon runs on this host, and so can read this process's files.
+pub fn daemon_is_local() -> bool {
+    matches!(named_address(), Ok(None | Some(Address::Unix(_))))
+}
+
 fn named_address() -> Result<Option<Address>> {
     let host = std::env::var_os("DSEC_HOST").filter(|host| !host.is_empty());
     let parsed = host.map(|host| host.to_string_lossy().parse()).transpose();

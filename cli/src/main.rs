@@ -4,13 +4,14 @@
 //! - `commands`: a module for each command.
 //! - `connect`: finding the daemon, or starting one.
 //! - `session`, `terminal`: a command's streams and signals, joined to this process's own.
-//! - `output`: tables, JSON and messages.
+//! - `output`, `progress`: tables, JSON and messages; progress bars and the steps of a build.
 #![forbid(unsafe_code)]
 
 mod arguments;
 mod commands;
 mod connect;
 mod output;
+mod progress;
 mod session;
 mod terminal;
 

@@ -1,14 +1,17 @@
 //! The command line. The comments here are the help text.
 
+mod daemon;
+mod images;
 mod sandbox;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-use dsec_protocol::api::{Key, Kind};
-use dsec_protocol::{Address, ByteSize, SandboxId, parse_duration};
+pub use daemon::DaemonOptions;
+use dsec_protocol::api::Key;
+use dsec_protocol::{SandboxId, parse_duration};
+pub use images::{BuildOptions, CommitOptions, ImageCommand};
 pub use sandbox::{CommandOptions, Context, SandboxOptions, millis};
 
 /// Sandboxes for agentic reinforcement learning
@@ -125,6 +128,14 @@ pub enum Subcommands {
         #[command(flatten)]
         key: KeyOption,
     },
+    /// Make an image of a sandbox: its layers, and one more that holds what it has changed
+    Commit {
+        id: SandboxId,
+        #[command(flatten)]
+        options: CommitOptions,
+        #[command(flatten)]
+        key: KeyOption,
+    },
     /// Stop sandboxes and free their memory. Using one resumes it
     Pause(Selection),
     /// Let paused sandboxes run again
@@ -132,7 +143,7 @@ pub enum Subcommands {
     /// List jobs, and keep them with leases
     #[command(subcommand)]
     Job(JobCommand),
-    /// Import, list and remove images
+    /// Import, pull, build, push, list and remove images
     #[command(subcommand)]
     Image(ImageCommand),
     /// Say what this host can run, and how to mend the rest
@@ -144,24 +155,6 @@ pub enum Subcommands {
         /// Also end every sandbox and undo every mount
         #[arg(long)]
         destroy: bool,
-    },
-}
-
-#[derive(Subcommand)]
-pub enum ImageCommand {
-    /// Make an image of a root directory or tar, an OCI layout or a `docker save` archive
-    Import {
-        /// A path, or - for standard input
-        source: PathBuf,
-        /// What to call it, such as python or tools:3
-        name: String,
-    },
-    /// List images
-    Ls(Format),
-    /// Remove images. Sandboxes that run them go on
-    Rm {
-        #[arg(required = true, value_name = "NAME")]
-        names: Vec<String>,
     },
 }
 
@@ -271,22 +264,6 @@ pub struct Format {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
-}
-
-#[derive(Args)]
-pub struct DaemonOptions {
-    /// The memory that all sandboxes together may use [default: 90% of the host's]
-    #[arg(long, value_name = "SIZE")]
-    pub memory_budget: Option<ByteSize>,
-    /// The kind for creates that name none
-    #[arg(long, value_name = "KIND")]
-    pub default_kind: Option<Kind>,
-    /// Also listen on unix:PATH or vsock:CID:PORT. Whoever can connect can do anything
-    #[arg(long, value_name = "URL")]
-    pub listen: Vec<Address>,
-    /// Leave the terminal's session, and tell on stdout how the start went
-    #[arg(long, hide = true)]
-    pub detached: bool,
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
 
 use clap::Args;
-use dsec_protocol::api::{Kind, Limits, Spec};
+use dsec_protocol::api::{Kind, Layer, Limits, Spec};
 use dsec_protocol::{ByteSize, Command, Error, Result, check_env_name, parse_duration};
 
 use crate::terminal;
@@ -15,24 +15,20 @@ pub struct SandboxOptions {
     /// microvm or container [default: microvm where the host can run one]
     #[arg(long)]
     pub kind: Option<Kind>,
-    /// The image [default: host, made of this host's shell, core utilities and Python]
+    /// The image, which is pulled if it is missing and has / : or @ in its name [default: host, made of this host's shell, core utilities and Python]
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
-    /// Go on from a snapshot, with its kind, image and limits
-    #[arg(long, value_name = "SNAPSHOT", conflicts_with_all = ["image", "memory", "cpus", "disk", "processes"])]
+    /// Stack an image's files on it, at the root or in a directory. The last is on top
+    #[arg(long = "layer", value_name = "NAME[=/PATH]")]
+    layers: Vec<Layer>,
+    /// Go on from a snapshot, with its kind, image, layers and limits
+    #[arg(long, value_name = "SNAPSHOT", conflicts_with_all = ["image", "layers", "memory", "cpus", "disk", "processes"])]
     from: Option<String>,
     /// How many sandboxes
     #[arg(short = 'n', value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=32_000))]
     pub count: u16,
-    /// The memory limit
-    #[arg(long, value_name = "SIZE", default_value_t = Limits::default().memory)]
-    memory: ByteSize,
-    /// The number of CPUs
-    #[arg(long, value_name = "N", default_value_t = Limits::default().cpus)]
-    cpus: u16,
-    /// The room for files that it writes
-    #[arg(long, value_name = "SIZE", default_value_t = Limits::default().disk)]
-    disk: ByteSize,
+    #[command(flatten)]
+    resources: Resources,
     /// The limit on processes and threads
     #[arg(long, value_name = "N", default_value_t = Limits::default().processes)]
     processes: u32,
@@ -47,6 +43,19 @@ pub struct SandboxOptions {
     job: Option<String>,
     #[command(flatten)]
     context: Context,
+}
+
+#[derive(Args)]
+pub struct Resources {
+    /// The memory limit
+    #[arg(long, value_name = "SIZE", default_value_t = Limits::default().memory)]
+    memory: ByteSize,
+    /// The number of CPUs
+    #[arg(long, value_name = "N", default_value_t = Limits::default().cpus)]
+    cpus: u16,
+    /// The room for files that it writes
+    #[arg(long, value_name = "SIZE", default_value_t = Limits::default().disk)]
+    disk: ByteSize,
 }
 
 #[derive(Args, Default)]
@@ -88,13 +97,21 @@ impl SandboxOptions {
     pub fn into_spec(self) -> Spec {
         let mut spec = Spec::default();
         (spec.kind, spec.image, spec.from, spec.job) = (self.kind, self.image, self.from, self.job);
-        (spec.limits.memory, spec.limits.cpus) = (self.memory, self.cpus);
-        (spec.limits.disk, spec.limits.processes) = (self.disk, self.processes);
+        (spec.layers, spec.limits) = (self.layers, self.resources.into());
+        spec.limits.processes = self.processes;
         (spec.idle_timeout_ms, spec.max_life_ms) =
             (self.idle_timeout.map(millis), self.max_life.map(millis));
         let Context { env, user, workdir } = self.context;
         (spec.env, spec.user, spec.workdir) = (env.into_iter().collect(), user, workdir);
         spec
+    }
+}
+
+impl From<Resources> for Limits {
+    fn from(Resources { memory, cpus, disk }: Resources) -> Self {
+        let mut limits = Self::default();
+        (limits.memory, limits.cpus, limits.disk) = (memory, cpus, disk);
+        limits
     }
 }
 

@@ -147,6 +147,7 @@ fn result_of(entry: &Entry) -> String {
         None => "running".to_owned(),
         Some(Ok(Response::Exit(exit))) => exit.outcome.to_string(),
         Some(Ok(Response::Snapshot(snapshot))) => snapshot.id.clone(),
+        Some(Ok(Response::Image(image))) => format!("{:.12}", image.digest),
         Some(Ok(_)) => "done".to_owned(),
         Some(Err(error)) => json!(error.code).as_str().unwrap_or_default().to_owned() + " error",
     }
@@ -171,6 +172,7 @@ fn summary(request: &Request) -> String {
         Request::Download { path, .. } => format!("download {}", word(path)),
         Request::Fork { count, .. } => format!("fork -n {count}"),
         Request::Rollback { snapshot, .. } => format!("rollback {snapshot}"),
+        Request::Commit { commit, .. } => format!("commit {}", commit.name),
         Request::Control { control, .. } => format!("control {}", json!(control)),
         other => only_field(json!(other)).0,
     };

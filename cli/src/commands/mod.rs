@@ -44,6 +44,9 @@ pub fn run(command: Subcommands) -> Result<u8> {
         Subcommands::Rollback { id, snapshot, files_only, key } => {
             as_client(snapshots::roll_back(id, snapshot, files_only, key))
         }
+        Subcommands::Commit { id, options, key } => {
+            as_client(images::commit(id, options.into(), key))
+        }
         Subcommands::Pause(selection) => as_client(snapshots::pause(selection)),
         Subcommands::Resume(selection) => as_client(snapshots::resume(selection)),
         Subcommands::Image(command) => as_client(images::run(command)),

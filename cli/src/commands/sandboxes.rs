@@ -9,12 +9,16 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 
 use super::for_each;
+use super::images::pull_missing;
 use crate::arguments::{Format, SandboxOptions, Selection};
 use crate::connect::connect;
 use crate::output;
 
 /// Enough to keep a large host busy, and few enough that a failure stops the rest soon.
 const CREATES_AT_ONCE: usize = 256;
+
+pub const FALLBACK_NOTE: &str =
+    "using a container, because this host cannot run a microVM; `dsec doctor` says why";
 
 pub async fn create(options: SandboxOptions, key: Option<Key>) -> Result<u8> {
     let ids = create_all(&connect().await?, options, key, false).await?;
@@ -34,19 +38,24 @@ pub async fn create_all(
     spec.ephemeral = ephemeral;
     let mut fell_back = false;
     if spec.kind.is_none() && spec.from.is_none() {
-        let host = client.host().await?;
-        fell_back = host.default_kind.is_none() && host.unavailable.contains_key(&Kind::MicroVm);
-        spec.kind = fell_back.then_some(Kind::Container);
+        spec.kind = fallback_kind(client).await?;
+        fell_back = spec.kind.is_some();
     }
+    pull_missing(client, &spec).await?;
     // A lone create is undone by the daemon if this process dies, and ephemeral ones always are.
     let interruption = interrupted(count > 1 && !ephemeral && key.is_none());
     let ids = create_or_undo(client, &spec, key, count, interruption).await?;
     if fell_back {
-        output::note(
-            "using a container, because this host cannot run a microVM; `dsec doctor` says why",
-        );
+        output::note(FALLBACK_NOTE);
     }
     Ok(ids)
+}
+
+/// The kind to ask for when the user named none, if the daemon's own choice would fail.
+pub async fn fallback_kind(client: &Client) -> Result<Option<Kind>> {
+    let host = client.host().await?;
+    let would_fail = host.default_kind.is_none() && host.unavailable.contains_key(&Kind::MicroVm);
+    Ok(would_fail.then_some(Kind::Container))
 }
 
 async fn create_or_undo(
@@ -134,12 +143,18 @@ pub async fn inspect(id: SandboxId, format: Format) -> Result<u8> {
     if format.json {
         return output::json(&sandbox).map(|()| 0);
     }
-    let fields = [
+    let layers = sandbox.layers.iter().map(|layer| match &layer.digest {
+        Some(digest) => ("layer", Some(format!("{layer} ({digest:.12})"))),
+        None => ("layer", Some(layer.to_string())),
+    });
+    let identity = [
         ("id", Some(sandbox.id.to_string())),
         ("kind", Some(sandbox.kind.to_string())),
         ("state", Some(state_name(sandbox.state).to_owned())),
         ("failure", sandbox.failure.map(|error| error.message)),
         ("image", Some(format!("{} ({:.12})", sandbox.image, sandbox.image_digest))),
+    ];
+    let details = [
         ("job", sandbox.job),
         ("age", Some(output::age(sandbox.created_ms))),
         ("idle timeout", sandbox.idle_timeout_ms.map(Duration::from_millis).map(output::duration)),
@@ -152,7 +167,8 @@ pub async fn inspect(id: SandboxId, format: Format) -> Result<u8> {
         ("snapshots hold", Some(sandbox.capabilities.snapshot_holds.to_string())),
         ("host pid", (sandbox.pid != 0).then(|| sandbox.pid.to_string())),
     ];
-    output::table(fields.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?])))?;
+    let fields = identity.into_iter().chain(layers).chain(details);
+    output::table(fields.filter_map(|(name, value)| Some([name.to_owned(), value?])))?;
     Ok(0)
 }
 

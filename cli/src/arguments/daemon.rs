@@ -1,0 +1,36 @@
+//! The options of the daemon.
+
+use std::io;
+
+use clap::Args;
+use dsec_protocol::api::Kind;
+use dsec_protocol::{Address, ByteSize};
+
+#[derive(Args)]
+pub struct DaemonOptions {
+    /// The memory that all sandboxes together may use [default: 90% of the host's]
+    #[arg(long, value_name = "SIZE")]
+    pub memory_budget: Option<ByteSize>,
+    /// The kind for creates that name none
+    #[arg(long, value_name = "KIND")]
+    pub default_kind: Option<Kind>,
+    /// Share images and snapshots with other hosts, through a directory or s3://BUCKET
+    #[arg(long, value_name = "URL", value_parser = parse_store)]
+    pub store: Option<String>,
+    /// Also listen on unix:PATH or vsock:CID:PORT. Whoever can connect can do anything
+    #[arg(long, value_name = "URL")]
+    pub listen: Vec<Address>,
+    /// Leave the terminal's session, and tell on stdout how the start went
+    #[arg(long, hide = true)]
+    pub detached: bool,
+}
+
+/// Makes a path absolute, since the daemon leaves this directory. A mistyped URL such as
+/// `s3:bucket` stays as it is, so that it is refused and does not become a directory.
+fn parse_store(text: &str) -> io::Result<String> {
+    if text.split('/').next().is_some_and(|first| first.contains(':')) {
+        return Ok(text.to_owned());
+    }
+    let path = std::path::absolute(text)?.into_os_string().into_string();
+    path.map_err(|path| io::Error::other(format!("{path:?} is not UTF-8; use another directory")))
+}
