@@ -52,7 +52,7 @@ is_installed() {
 
 # need PURPOSE...: installs whatever packages.txt lists for these purposes and the host lacks.
 need() {
-    local package program purposes purpose missing=()
+    local package program purposes purpose missing=() service='' status=0
     while read -r package program purposes; do
         for purpose; do
             if [[ " $purposes " == *" $purpose "* ]] && ! is_installed "$package" "$program"; then
@@ -66,11 +66,41 @@ need() {
     command -v apt-get >/dev/null || die "install your distribution's equivalent of: ${missing[*]}"
     say "installing ${missing[*]}"
     update_package_lists
+    # Debian would start a registry on every interface, now and at each boot. The tests start their own.
+    if [[ " ${missing[*]} " == *" docker-registry "* && -d /run/systemd/system ]]; then
+        service=docker-registry.service
+        as_root systemctl --quiet mask --runtime "$service"
+    fi
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
-        -o DPkg::Lock::Timeout=300 "${missing[@]}" </dev/null >&2 || die "apt-get could not install ${missing[*]}"
+        -o DPkg::Lock::Timeout=300 "${missing[@]}" </dev/null >&2 || status=$?
+    if [[ -n $service ]]; then
+        as_root systemctl --quiet unmask --runtime "$service"
+        as_root systemctl --quiet disable --now "$service" || say "could not disable $service"
+    fi
+    ((status == 0)) || die "apt-get could not install ${missing[*]}"
 }
 
 update_package_lists() {
     # One dead third-party source fails the update, though the rest is usable.
     as_root apt-get update -qq </dev/null >&2 || say "apt-get update failed; going on with the lists at hand"
+}
+
+# The S3 server of the tests. Debian has none, so it comes from conda-forge unless the host has its own.
+use_seaweedfs() {
+    local prefix=$fixtures/seaweedfs
+    DSEC_TEST_WEED=${DSEC_TEST_WEED:-$(command -v weed || echo "$prefix/bin/weed")}
+    export DSEC_TEST_WEED
+    [[ $DSEC_TEST_WEED == "$prefix/bin/weed" && ! -e $prefix/.complete ]] || return 0
+
+    command -v micromamba >/dev/null ||
+        die "the S3 tests need SeaweedFS; install micromamba, which fetches it, or put its weed on the PATH"
+    mkdir -p "$fixtures"
+    (
+        flock 9
+        [[ -e $prefix/.complete ]] && exit
+        say "making $prefix"
+        rm -rf "$prefix"
+        micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
+            seaweedfs=4.18 </dev/null >&2 && touch "$prefix/.complete"
+    ) 9>"$fixtures/.seaweedfs.lock" || die "micromamba could not install seaweedfs from conda-forge"
 }
