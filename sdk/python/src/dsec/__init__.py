@@ -15,7 +15,7 @@ that blocks.
 | `_session` | Connecting, and trying again after a daemon's restart |
 | `_keys` | What makes trying again safe |
 | `_wire`, `_link` | The protocol, and a socket or an event loop under it |
-| `_spec`, `_command`, `_tree`, `_units` | Options, commands, files and sizes as the protocol has them |
+| `_spec`, `_command`, `_images`, `_tree`, `_units` | Options, commands, reports, files and sizes on the wire |
 """
 
 from ._client import AsyncClient
@@ -42,10 +42,14 @@ from ._types import (
     HostInfo,
     ImageInfo,
     JobInfo,
+    Layer,
     Replay,
+    Report,
     Result,
     SandboxInfo,
     Snapshot,
+    Step,
+    Transfer,
 )
 
 __all__ = [
@@ -68,11 +72,13 @@ __all__ = [
     "Job",
     "JobInfo",
     "KeyConflict",
+    "Layer",
     "Lease",
     "NotFound",
     "PlatformError",
     "Process",
     "Replay",
+    "Report",
     "Result",
     "ResultEvicted",
     "Sandbox",
@@ -80,5 +86,7 @@ __all__ = [
     "SandboxInfo",
     "Shell",
     "Snapshot",
+    "Step",
+    "Transfer",
     "Unsupported",
 ]

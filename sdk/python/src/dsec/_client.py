@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import builtins
-import os
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from . import _job, _sandbox, _types
 from ._command import OnOutput, Program
 from ._errors import InvalidRequest
+from ._images import OnReport, absolute, docker_config, follow, listed
 from ._job import AsyncJob
 from ._keys import first, fresh, keyed
 from ._link import Link, LoopLink, resolve
 from ._sandbox import AsyncSandbox, Path
 from ._session import Session
-from ._spec import CreateOptions, spec
-from ._types import Entry, HostInfo, ImageInfo, JobInfo, Replay, Result, Snapshot
+from ._spec import CreateOptions, LimitOptions, limits, refuse_unknown, spec
+from ._types import Entry, HostInfo, ImageInfo, JobInfo, Kind, Replay, Result, Snapshot
 from ._units import Duration, Size, to_milliseconds
 from ._wire import Message
 
@@ -127,8 +128,63 @@ class AsyncClient:
 
     async def import_image(self, source: Path, name: str) -> ImageInfo:
         """Imports a root directory or tar, an OCI layout or a `docker save` archive on the daemon's host."""
-        request = {"import_image": {"source": os.path.abspath(os.fsencode(source)), "name": name}}
+        request = {"import_image": {"source": absolute(source), "name": name}}
         return _types.image_info(await self._session.call(request))
+
+    async def pull_image(
+        self, reference: str, name: str | None = None, *, if_missing: bool = False, on_report: OnReport | None = None
+    ) -> ImageInfo:
+        """Fetches an image from a registry. With `if_missing`, one that has this name is left as it is."""
+        pull = {
+            "reference": reference,
+            "name": name,
+            "if_missing": if_missing,
+            "docker_config": docker_config(self._session),
+        }
+        return _types.image_info(await follow(self._session, {"pull_image": pull}, on_report))
+
+    async def build_image(
+        self,
+        context: Path,
+        name: str,
+        *,
+        dockerfile: Path | None = None,
+        arguments: Mapping[str, str] | None = None,
+        target: str | None = None,
+        no_cache: bool = False,
+        scrub_git: Sequence[str] = (),
+        kind: Kind | None = None,
+        on_report: OnReport | None = None,
+        **options: Unpack[LimitOptions],
+    ) -> ImageInfo:
+        """Runs a Dockerfile in sandboxes of `kind`, as `dsec image build` does. `arguments` are for its ARGs.
+
+        Both paths are on the daemon's host. `dockerfile` defaults to Dockerfile or Containerfile in `context`.
+        """
+        refuse_unknown(options, LimitOptions)
+        build = {
+            "name": name,
+            "context": absolute(context),
+            "dockerfile": None if dockerfile is None else absolute(dockerfile),
+            "arguments": dict(arguments or {}),
+            "target": target,
+            "kind": kind,
+            "limits": limits(options),
+            "no_cache": no_cache,
+            "scrub_git": listed(scrub_git),
+            "docker_config": docker_config(self._session),
+        }
+        return _types.image_info(await follow(self._session, {"build_image": build}, on_report))
+
+    async def push_image(self, name: str, reference: str | None = None, *, on_report: OnReport | None = None) -> str:
+        """Sends it to `reference`, by default its name, and gives the digest of its manifest."""
+        push = {"name": name, "reference": reference, "docker_config": docker_config(self._session)}
+        return str((await follow(self._session, {"push_image": push}, on_report))["manifest"])
+
+    async def export_image(self, name: str, destination: Path, *, on_report: OnReport | None = None) -> str:
+        """Writes an OCI layout, as a tar if the new path ends in .tar, and gives the digest of its manifest."""
+        export = {"name": name, "destination": absolute(destination)}
+        return str((await follow(self._session, {"export_image": export}, on_report))["manifest"])
 
     async def images(self) -> builtins.list[ImageInfo]:
         return [_types.image_info(it) for it in await self._session.call({"list_images": {}})]
@@ -136,6 +192,10 @@ class AsyncClient:
     async def remove_image(self, name: str) -> None:
         """Removes it, if it is still there. Sandboxes that run it go on."""
         await self._session.call(keyed({"remove_image": {"name": name}}))
+
+    async def collect_garbage(self) -> int:
+        """Removes the cached steps of builds, and all that no image, snapshot or sandbox needs. Gives its size."""
+        return int((await self._session.call({"collect_garbage": {}}))["freed"])
 
     async def host(self) -> HostInfo:
         return _types.host_info(await self._session.call({"host": {}}))

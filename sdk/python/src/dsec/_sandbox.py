@@ -7,15 +7,16 @@ import hashlib
 import io
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from . import _command, _tree, _types
 from ._command import OnOutput, Program
 from ._errors import DsecError, InvalidRequest, NotFound, ResultEvicted
+from ._images import listed
 from ._keys import Steps, first, keyed
 from ._process import AsyncProcess, AsyncShell, Handle, running
 from ._session import Session, Stream
-from ._types import Entry, Kind, Replay, Result, SandboxInfo, Snapshot
+from ._types import Entry, ImageInfo, Kind, Replay, Result, SandboxInfo, Snapshot
 from ._units import Duration, Size
 from ._wire import Message
 
@@ -185,6 +186,31 @@ class AsyncSandbox(Handle):
         """Puts it back to a snapshot, and frees the keys of the calls since."""
         fields = {"snapshot": _types.snapshot_id(snapshot), "files_only": files_only}
         self._steps.rollbacks = (await self._call("rollback", fields, key))["rollbacks"]
+
+    async def commit(
+        self,
+        name: str,
+        *,
+        exclude: Sequence[str] = (),
+        keep_temporary: bool = False,
+        scrub_git: Sequence[str] = (),
+        changes_only: bool = False,
+        key: str | None = None,
+    ) -> ImageInfo:
+        """Makes an image of its layers and one more that holds what it has changed, or of the `changes_only`.
+
+        That leaves out what `exclude` matches, written as in a .dockerignore for the root directory, and shell
+        histories and temporary files unless `keep_temporary` is set. Each repository in `scrub_git` keeps only
+        what its HEAD can reach.
+        """
+        commit = {
+            "name": name,
+            "exclude": listed(exclude),
+            "keep_temporary": keep_temporary,
+            "scrub_git": listed(scrub_git),
+            "changes_only": changes_only,
+        }
+        return _types.image_info(await self._call("commit", {"commit": commit}, key))
 
     async def pause(self, *, key: str | None = None) -> None:
         """Stops it and frees its memory. Any call that needs it to run resumes it."""

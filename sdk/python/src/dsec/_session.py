@@ -5,7 +5,6 @@ Every call that changes something has a key, so after a daemon's restart it can 
 
 from __future__ import annotations
 
-import io
 import os
 import time
 import weakref
@@ -142,11 +141,29 @@ class Session:
             finally:
                 exchange.leave()
 
+    async def follow(
+        self, request: Message, take: Callable[[Message], object], restart: Callable[[], object] = lambda: None
+    ) -> Any:
+        """Makes a call whose output is a series of frames. `take` gets each, and `restart` precedes a new try."""
+        retry = Retry(self)
+        while True:
+            exchange, unread = await retry.open(request, None), bytearray()
+            try:
+                while piece := await exchange.next():
+                    unread += piece[1]
+                    for item in take_frames(unread):
+                        take(item)
+                return exchange.response()
+            except Disconnected as error:
+                await retry.after(error)
+                restart()
+            finally:
+                exchange.leave()
+
     async def items(self, request: Message) -> tuple[list[Message], Any]:
-        """Makes a call whose output is a series of frames."""
-        output = io.BytesIO()
-        response = await self.call(request, into=output)
-        return list(take_frames(bytearray(output.getvalue()))), response
+        """As `follow`, and gives the frames of the last try."""
+        items: list[Message] = []
+        return items, await self.follow(request, items.append, items.clear)
 
     async def call_all(self, requests: Iterable[Message]) -> tuple[list[Any], DsecError | None]:
         """Makes many calls at once. After a failure it starts no more, and lets the others end."""

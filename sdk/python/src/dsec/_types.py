@@ -105,6 +105,16 @@ class Chunks:
 
 
 @dataclass(frozen=True)
+class Layer:
+    """An image whose files are stacked on a sandbox's own."""
+
+    name: str
+    path: str | None
+    """The directory in which they appear, unless it is the root."""
+    digest: str
+
+
+@dataclass(frozen=True)
 class SandboxInfo:
     """A sandbox, as the daemon knows it."""
 
@@ -117,6 +127,8 @@ class SandboxInfo:
     """One of "everything", or "files" and no process."""
     image: str
     image_digest: str
+    layers: tuple[Layer, ...]
+    """The last is on top."""
     job: str | None
     memory: int
     cpus: int
@@ -136,6 +148,7 @@ def sandbox_info(it: Message) -> SandboxInfo:
         SandboxInfo,
         it | it["limits"] | it["capabilities"],
         failure=it["failure"] and from_wire(it["failure"]),
+        layers=tuple(_build(Layer, layer) for layer in it.get("layers", ())),
         created=it["created_ms"] / 1000,
         idle_timeout=_seconds(it["idle_timeout_ms"]),
         max_life=_seconds(it["max_life_ms"]),
@@ -180,6 +193,47 @@ def image_info(it: Message) -> ImageInfo:
 
 
 @dataclass(frozen=True)
+class Transfer:
+    """Bytes on their way."""
+
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """One instruction of a Dockerfile."""
+
+    line: int
+    text: str
+    cached: bool
+    """Whether an earlier build has its result."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """News of a pull, push, export or build. What it has no news of is None."""
+
+    transfer: Transfer | None
+    step: Step | None
+    """A step that begins now."""
+    output: str | None
+    """What that step's command has written, with U+FFFD for what is not UTF-8."""
+    warning: str | None
+
+
+def report(it: Message, chunks: Chunks) -> Report:
+    transfer, step, output = it.get("transfer"), it.get("step"), it.get("output")
+    return _build(
+        Report,
+        it,
+        transfer=transfer and _build(Transfer, transfer),
+        step=step and _build(Step, step),
+        output=None if output is None else chunks.make("stdout", output).text,
+    )
+
+
+@dataclass(frozen=True)
 class JobInfo:
     """How many sandboxes a job has in each state, and its lease."""
 
@@ -209,6 +263,8 @@ class HostInfo:
     unavailable: dict[Kind, str]
     """The kinds that it cannot run, each with the cause and the cure."""
     memory_budget: int
+    store: str | None
+    """The store that it shares with other hosts."""
 
 
 def host_info(it: Message) -> HostInfo:
