@@ -172,7 +172,7 @@ impl<'a> State<'a> {
     }
 
     fn argv(&mut self, command: &Command) -> Result<Vec<String>> {
-        let argv = command::argv(command, &self.config.shell)?;
+        let argv = command::argv(command, &self.config.shell);
         // Each command gets its own copy of the shell, which may be long.
         self.budget.spend_bytes(argv.iter().map(|word| size_of::<String>() + word.len()).sum())?;
         Ok(argv)

@@ -48,7 +48,10 @@ pub enum Command {
     Exec(Vec<String>),
     Shell(String),
     /// A here-document that starts with `#!`.
-    Script(String),
+    Script {
+        interpreter: Vec<String>,
+        text: String,
+    },
 }
 
 pub fn parse(statement: &Statement) -> Result<Entry> {
@@ -139,9 +142,7 @@ fn run(statement: &Statement, flags: &mut Flags<'_>, arguments: &str) -> Result<
     let is_lone_marker = Marker::strip(arguments).is_some_and(|(_, rest)| rest.is_empty());
     let command = match statement.here_documents.as_slice() {
         [] => command(arguments)?,
-        [lone] if is_lone_marker && lone.body.starts_with("#!") => {
-            Command::Script(lone.body.clone())
-        }
+        [lone] if is_lone_marker && lone.body.starts_with("#!") => script(&lone.body)?,
         [lone] if is_lone_marker => Command::Shell(lone.body.clone()),
         documents => {
             let mut script = arguments.to_owned();
@@ -153,11 +154,21 @@ fn run(statement: &Statement, flags: &mut Flags<'_>, arguments: &str) -> Result<
     };
     let longest = match &command {
         Command::Exec(argv) => argv.iter().map(String::len).max(),
-        Command::Shell(text) | Command::Script(text) => Some(text.len()),
+        Command::Shell(text) | Command::Script { text, .. } => Some(text.len()),
     };
     let Some(longest) = longest else { fail!("RUN [] runs nothing; name a program, or remove it") };
     limits::check(longest, limits::ARGUMENT_BYTES, "bytes in a command")?;
     Ok(command)
+}
+
+/// Reads a `#!` line as Linux does: a program, and at most one argument.
+fn script(text: &str) -> Result<Command> {
+    let line = text.lines().next().unwrap_or_default().trim_start_matches("#!").trim();
+    if line.is_empty() {
+        fail!("the #! line names no program; write it as #!/bin/sh");
+    }
+    let interpreter = line.splitn(2, [' ', '\t']).map(|word| word.trim().into()).collect();
+    Ok(Command::Script { interpreter, text: text.into() })
 }
 
 fn command(arguments: &str) -> Result<Command> {
