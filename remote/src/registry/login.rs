@@ -188,3 +188,15 @@ fn run_helper(program: &str, server: &str, limit: Duration) -> io::Result<(ExitS
     child.wait()?;
     Err(io::ErrorKind::TimedOut.into())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn docker_hub_is_found_under_its_legacy_key() {
+        let entries = BTreeMap::from([(DOCKER_HUB_KEY.to_owned(), ())]);
+        assert!(entry_for(Some(&entries), DOCKER_HUB).is_some());
+        assert!(entry_for(Some(&entries), "example.com").is_none());
+    }
+}
