@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use tempfile::NamedTempFile;
@@ -22,6 +23,7 @@ const TEMPORARIES: &str = "tmp";
 const DIRECTORY_MODE: u32 = 0o770;
 const FILE_MODE: u32 = 0o660;
 const SET_GROUP_ID: u32 = 0o2000;
+const TIME_TO_SET_A_MODE: Duration = Duration::from_millis(100);
 
 pub(super) struct Directory {
     root: Arc<Root>,
@@ -129,7 +131,13 @@ impl Root {
 
     fn put(&self, key: &str, bytes: &[u8], deadline: Instant) -> Outcome<()> {
         self.check_mounted(key)?;
-        self.replace(key, bytes, deadline).map_err(|error| {
+        let mut result = self.replace(key, bytes, deadline);
+        if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {
+            // Another user may have made a directory, and be about to open it to the group.
+            thread::sleep(TIME_TO_SET_A_MODE);
+            result = self.replace(key, bytes, deadline);
+        }
+        result.map_err(|error| {
             // One of them may have been removed.
             lock(&self.durable).clear();
             match error.kind() {

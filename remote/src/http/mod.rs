@@ -167,6 +167,9 @@ fn tls_failure(host: &str, error: &rustls::Error) -> Failure {
         ),
         rustls::Error::InvalidMessage(_) => {
             Failure::passing(format!("{host} does not speak HTTPS ({reason})"))
+                .advise(
+                    "for plain HTTP, list the registry as insecure, or give S3 an http:// endpoint",
+                )
                 .retried(Retry::Briefly)
         }
         _ => Failure::passing(format!("TLS with {host} failed: {reason}")).retried(Retry::Briefly),

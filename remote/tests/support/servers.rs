@@ -198,9 +198,12 @@ fn base64(bytes: &[u8]) -> String {
 }
 
 /// SeaweedFS as an S3 server, without a bucket. It takes only the keys in [`SeaweedFs::env`].
+/// Unlike Amazon, it makes a missing bucket when an object is put there.
 pub struct SeaweedFs {
     process: Process,
     port: u16,
+    /// It puts these in `/tmp`, whatever it is told.
+    sockets: Vec<String>,
     directory: TempDir,
 }
 
@@ -259,13 +262,15 @@ impl SeaweedFs {
             "-volume.max=256",
             "-volume.minFreeSpace=0",
         ]);
-        let options = ["s3", "master", "volume", "filer"]
-            .map(|part| [format!("-{part}.port"), format!("-{part}.port.grpc")]);
-        let held: Vec<_> = options.as_flattened().iter().map(|option| (option, listen())).collect();
-        command.args(held.iter().map(|(option, (_, port))| format!("{option}={port}")));
-        let (_, (_, port)) = held[0];
-        drop(held);
-        Self { process: Process::spawn(&mut command, directory.path()), port, directory }
+        let parts = ["s3", "master", "volume", "filer"].map(|part| (part, listen(), listen()));
+        let mut sockets = Vec::new();
+        for (part, (_, http), (_, grpc)) in &parts {
+            command.args([format!("-{part}.port={http}"), format!("-{part}.port.grpc={grpc}")]);
+            sockets.push(format!("/tmp/seaweedfs-{part}-grpc-{grpc}.sock"));
+        }
+        let (_, (_, port), _) = parts[0];
+        drop(parts);
+        Self { process: Process::spawn(&mut command, directory.path()), port, sockets, directory }
     }
 
     fn is_ready(process: &Process, port: u16) -> bool {
@@ -280,6 +285,14 @@ impl SeaweedFs {
     /// The variables that log in.
     pub fn env(&self) -> [(&'static str, &'static str); 2] {
         [("AWS_ACCESS_KEY_ID", ACCESS_KEY), ("AWS_SECRET_ACCESS_KEY", SECRET_KEY)]
+    }
+}
+
+impl Drop for SeaweedFs {
+    fn drop(&mut self) {
+        for socket in &self.sockets {
+            let _ = fs::remove_file(socket);
+        }
     }
 }
 
