@@ -35,6 +35,11 @@ use_debian_tar() {
     export DSEC_TEST_DEBIAN
 }
 
+use_large_image() {
+    DSEC_TEST_LARGE_IMAGE=$("$repo/scripts/fixture" large-image)
+    export DSEC_TEST_LARGE_IMAGE
+}
+
 # Importing Debian would take minutes in the lab, so tests copy a store that already holds `debian` and `host`.
 # It is made anew each time, since it must be the work of the dsec under test.
 use_debian_store() {

@@ -1,6 +1,7 @@
-//! What the machine is, and when it is quiet.
+//! What the machine is, when it is quiet, and its disk.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -8,6 +9,9 @@ use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use signal_hook::consts::{SIGINT, SIGTERM};
+use tempfile::TempDir;
+
+use crate::process;
 
 /// A host is quiet when it uses no more than this much of one core.
 const QUIET_LOAD: f64 = 0.2;
@@ -42,6 +46,23 @@ pub fn fixture(name: &str) -> Result<PathBuf> {
     env::var_os(name)
         .map(PathBuf::from)
         .with_context(|| format!("{name} is unset; use ./dev bench"))
+}
+
+/// On a disk, as the default home is. /tmp may be in memory.
+pub fn directory_on_disk() -> Result<TempDir> {
+    Ok(tempfile::tempdir_in("/var/tmp")?)
+}
+
+/// The lengths of its files together, with each hard link counted once.
+pub fn size_of_tree(root: &Path) -> Result<u64> {
+    let output = process::run(Command::new("du").args(["--summarize", "--bytes"]).arg(root))?;
+    Ok(output.split('\t').next().unwrap_or_default().parse()?)
+}
+
+pub fn drop_page_cache() -> Result<()> {
+    // Only pages that are clean can go.
+    rustix::fs::sync();
+    fs::write("/proc/sys/vm/drop_caches", "3").context("cannot drop the page cache")
 }
 
 /// How long to let background work end, so that no contender pays for another's.

@@ -8,8 +8,9 @@
 //! | `contenders` | DSec, runc, bubblewrap and QEMU behind one interface |
 //! | `measures` | Time to first output, memory when idle, the guest's page cache |
 //! | `snapshots`, `trainer` | Snapshots, restores and forks, through the Rust client |
+//! | `images` | A large image: its import, a cold start and a cached one |
 //! | `busybox` | The root file system and the command that all contenders get |
-//! | `host` | What the machine is, and when it is quiet |
+//! | `host` | What the machine is, when it is quiet, and its disk |
 //! | `process` | Running programs, with a limit on the wait |
 
 #![forbid(unsafe_code)]
@@ -17,6 +18,7 @@
 mod busybox;
 mod contenders;
 mod host;
+mod images;
 mod measures;
 mod process;
 mod snapshots;
@@ -32,7 +34,7 @@ use clap::{Parser, ValueEnum, value_parser};
 #[derive(Parser)]
 struct Options {
     part: Part,
-    /// Timed starts of each contender [default: 100 containers, 2000 execs, 10 microVMs, 5 snapshots]
+    /// Timed starts of each contender [default: 100 containers, 2000 execs, 10 microVMs, 5 snapshots, 3 images]
     #[arg(long, value_parser = value_parser!(u32).range(1..))]
     samples: Option<u32>,
     /// Idle sandboxes to weigh [default: 100 containers, 8 microVMs]
@@ -52,6 +54,8 @@ enum Part {
     Containers,
     /// A command from Python, beside a local one
     Exec,
+    /// A large image, beside skopeo, umoci and runc; drops the host's page cache
+    Images,
     /// Beside QEMU's microvm; needs a working KVM
     Microvms,
     /// Of microVMs, beside QEMU's; needs a working KVM
@@ -70,6 +74,7 @@ fn main() -> Result<()> {
     match options.part {
         Part::Containers => suites::containers(&dsec, samples.unwrap_or(100), idle.unwrap_or(100)),
         Part::Exec => suites::exec(&dsec, samples.unwrap_or(2000)),
+        Part::Images => images::run(&dsec, samples.unwrap_or(3)),
         Part::Microvms => suites::microvms(&dsec, samples.unwrap_or(10), idle.unwrap_or(8)),
         Part::Snapshots => snapshots::run(&dsec, only, samples.unwrap_or(5)),
     }

@@ -16,10 +16,16 @@ const PATIENCE: Timespec = Timespec { tv_sec: 300, tv_nsec: 0 };
 /// Runs a command that is not being timed, and returns what it printed.
 pub fn run(command: &mut Command) -> Result<String> {
     let mut process = Process::spawn(command)?;
-    let mut output = Vec::new();
-    while process.read_into(&mut output)? > 0 {}
-    process.finish()?;
-    Ok(String::from_utf8(output)?)
+    let output = process.read_to_end()?;
+    process.finish().map(|()| output)
+}
+
+/// Runs a command that must succeed, and returns the time from its spawn to its exit.
+pub fn time_to_exit(command: &mut Command) -> Result<Duration> {
+    let mut process = Process::spawn(command)?;
+    let started = process.started;
+    process.read_to_end()?;
+    process.finish().map(|()| started.elapsed())
 }
 
 /// Runs a command that prints [`busybox::OUTPUT`] and exits, and returns the time to its first byte.
@@ -68,6 +74,13 @@ impl Process {
         }
     }
 
+    /// All that it prints until it closes its stdout.
+    pub fn read_to_end(&mut self) -> Result<String> {
+        let mut output = Vec::new();
+        while self.read_into(&mut output)? > 0 {}
+        Ok(String::from_utf8(output)?)
+    }
+
     /// Closes stdin, and waits for a successful exit.
     pub fn finish(mut self) -> Result<()> {
         let status = self.child.wait()?;
@@ -84,7 +97,8 @@ impl Process {
         Ok(length)
     }
 
-    fn complaint(&mut self, what: &str) -> String {
+    /// Says that it did `what`, with all that it wrote to stderr.
+    pub fn complaint(&mut self, what: &str) -> String {
         let stderr = self.stderr.rewind().and_then(|()| io::read_to_string(&self.stderr));
         format!("{} {what}\n{}", self.description, stderr.unwrap_or_default())
     }

@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use dsec_protocol::ByteSize;
 use dsec_protocol::api::{Kind, Spec};
 use tempfile::TempDir;
 
 use super::Contender;
-use crate::busybox;
 use crate::process::{self, Process};
+use crate::{busybox, host};
 
 /// Whether the daemon prepares sandboxes before they are asked for.
 #[derive(Clone, Copy, PartialEq)]
@@ -25,18 +25,19 @@ pub struct Dsec {
     executable: PathBuf,
     kind: Kind,
     spares: Spares,
+    /// The daemon, unless a command started it.
+    daemon: Option<Process>,
     home: TempDir,
     images: u32,
 }
 
 impl Dsec {
     pub fn new(executable: &Path, kind: Kind, spares: Spares) -> Result<Self> {
-        // On a disk, as the default home is. /tmp may be in memory.
-        let home = tempfile::tempdir_in("/var/tmp")?;
+        let home = host::directory_on_disk()?;
         if spares == Spares::None {
             fs::write(home.path().join("dsecd.toml"), "spares = 0\n")?;
         }
-        Ok(Self { executable: executable.to_owned(), kind, spares, home, images: 0 })
+        Ok(Self { executable: executable.to_owned(), kind, spares, daemon: None, home, images: 0 })
     }
 
     /// Has the daemon, which must not have started yet, begin with a copy of `store`.
@@ -49,6 +50,20 @@ impl Dsec {
     pub fn start_with(&self, settings: &str) -> Result<()> {
         fs::write(self.home.path().join("dsecd.toml"), settings)?;
         process::run(&mut self.dsec(&["ls"])).map(drop)
+    }
+
+    /// Starts the daemon, which must not be running, with a store that hosts share.
+    pub fn start_sharing(&mut self, store: &str, variables: &[(String, String)]) -> Result<()> {
+        let mut command = self.dsec(&["daemon", "--detached", "--store", store]);
+        // The user's own keys and settings have no business with the benchmark's server.
+        let own = std::env::vars_os().filter(|it| it.0.as_encoded_bytes().starts_with(b"AWS_"));
+        for (name, _) in own {
+            command.env_remove(name);
+        }
+        let daemon = self.daemon.insert(Process::spawn(command.envs(variables.iter().cloned()))?);
+        let report = daemon.read_to_end()?;
+        ensure!(report.trim() == "null", daemon.complaint(&format!("did not start: {report}")));
+        Ok(())
     }
 
     /// `dsec run` or `dsec create`, for a sandbox of `image`.
@@ -70,7 +85,7 @@ impl Dsec {
         self.home.path().join("dsecd.sock")
     }
 
-    fn dsec(&self, arguments: &[&str]) -> Command {
+    pub fn dsec(&self, arguments: &[&str]) -> Command {
         let mut dsec = Command::new(&self.executable);
         dsec.env("DSEC_HOME", self.home.path()).env_remove("DSEC_HOST").args(arguments);
         dsec

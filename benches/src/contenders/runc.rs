@@ -1,6 +1,7 @@
-//! runc with its default configuration and a memory limit. The root is read-only, with no layers.
+//! runc with its default configuration and a memory limit. BusyBox's root is read-only.
 
 use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
@@ -19,20 +20,37 @@ pub struct Runc {
     bundle: TempDir,
     /// On tmpfs, as runc's default is.
     state: TempDir,
-    _root: TempDir,
+    _root: Option<TempDir>,
 }
 
 impl Runc {
     pub fn new() -> Result<Self> {
         let (root, bundle) = (busybox::root()?, tempfile::tempdir()?);
         process::run(Command::new("runc").arg("spec").current_dir(&bundle))?;
+        let mut runc = Self::of_bundle(bundle)?;
+        runc.config["root"]["path"] = json!(root.path());
+        runc._root = Some(root);
+        Ok(runc)
+    }
+
+    /// For the root and the configuration in `bundle`.
+    pub fn of_bundle(bundle: TempDir) -> Result<Self> {
         let mut config: Value =
             serde_json::from_slice(&fs::read(bundle.path().join("config.json"))?)?;
-        config["root"]["path"] = json!(root.path());
         config["process"]["terminal"] = json!(false);
         config["linux"]["resources"]["memory"] = json!({ "limit": busybox::MEMORY_MIB << 20 });
         let state = tempfile::tempdir_in("/dev/shm")?;
-        Ok(Self { idle: Vec::new(), started: 0, config, bundle, state, _root: root })
+        Ok(Self { idle: Vec::new(), started: 0, config, bundle, state, _root: None })
+    }
+
+    pub fn root(&self) -> PathBuf {
+        self.bundle.path().join(self.config["root"]["path"].as_str().unwrap_or("rootfs"))
+    }
+
+    /// The command that runs `argv` in a new container.
+    pub fn run(&mut self, argv: &[&str]) -> Result<Command> {
+        let id = self.configure(argv)?;
+        Ok(self.runc(&["run", &id]))
     }
 
     /// Has the bundle run `argv`, and returns an id for the container that will.
@@ -56,8 +74,7 @@ impl Contender for Runc {
     }
 
     fn time_to_first_output(&mut self) -> Result<Duration> {
-        let id = self.configure(&busybox::COMMAND)?;
-        process::time_to_first_output(&mut self.runc(&["run", &id]))
+        process::time_to_first_output(&mut self.run(&busybox::COMMAND)?)
     }
 
     fn add_idle_sandbox(&mut self) -> Result<()> {

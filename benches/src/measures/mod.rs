@@ -3,6 +3,7 @@
 pub mod first_output;
 pub mod idle_memory;
 pub mod page_cache;
+pub mod ratios;
 
 use anyhow::{Context, Result};
 

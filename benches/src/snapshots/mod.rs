@@ -13,7 +13,6 @@ use dsec_protocol::api::Kind;
 
 use crate::contenders::{Dsec, Spares};
 use crate::host::{self, Settling};
-use crate::measures::verdict;
 use crate::trainer::Trainer;
 
 const SETTLING: Settling = Settling { window: Duration::from_millis(250), attempts: 60 };
@@ -47,34 +46,4 @@ pub fn run(dsec: &Path, only: Option<Measure>, samples: u32) -> Result<()> {
         println!();
     }
     Ok(())
-}
-
-fn print_header(unit: &str, of: &str, against: &str) {
-    println!("\n| {unit} | {of} | {against} | Ratio | Target |\n|---|--:|--:|--:|---|");
-}
-
-/// Prints the medians of two series, whose ratio should be at most `target`.
-fn print_row(name: &str, series: [Vec<f64>; 2], target: f64) {
-    let [of, against] = series.map(|mut samples| {
-        samples.sort_by(f64::total_cmp);
-        samples[samples.len() / 2]
-    });
-    let (ratio, outcome) = (of / against, verdict(of / against <= target));
-    println!("| {name} | {of:.0} | {against:.0} | {ratio:.3} | {target}: {outcome} |");
-}
-
-/// Takes `samples` of each of two things, in turn.
-fn interleave(
-    samples: u32,
-    mut measure: impl FnMut(usize) -> Result<f64>,
-) -> Result<[Vec<f64>; 2]> {
-    let mut series = [Vec::new(), Vec::new()];
-    for which in (0..samples).flat_map(|_| [0, 1]) {
-        series[which].push(measure(which)?);
-    }
-    Ok(series)
-}
-
-fn millis(time: Duration) -> f64 {
-    time.as_secs_f64() * 1000.0
 }

@@ -3,8 +3,9 @@
 use anyhow::Result;
 use dsec_protocol::ByteSize;
 
-use super::{SETTINGS, SETTLING, interleave, millis, print_header, print_row};
+use super::{SETTINGS, SETTLING};
 use crate::busybox;
+use crate::measures::ratios::{interleave, millis, print_header, print_row};
 use crate::trainer::Trainer;
 
 const DEPTH: usize = 50;

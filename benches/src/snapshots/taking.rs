@@ -5,9 +5,10 @@ use std::time::Instant;
 use anyhow::Result;
 use dsec_protocol::{ByteSize, SandboxId};
 
-use super::{SETTLING, interleave, millis, print_header, print_row};
+use super::SETTLING;
 use crate::contenders::QemuGuest;
 use crate::host;
+use crate::measures::ratios::{interleave, millis, print_header, print_row};
 use crate::trainer::Trainer;
 
 const DIRTY: &str = "busybox dd if=/dev/urandom of=/dev/shm/dirty bs=1M count=16 conv=notrunc 2>&-";
