@@ -2,7 +2,7 @@
 //!
 //! A sandbox keeps its agent when the daemon is upgraded, so these messages only ever grow.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use dsec_protocol::{Command, Control, Exit};
 use serde::{Deserialize, Serialize};
@@ -38,6 +38,10 @@ pub enum Request {
     Control { number: u64, control: Control },
     /// Says that the host has recorded the end of this command, and will not ask for it again.
     Forget { number: u64 },
+    /// Says that the workload has waited this much longer for the store, which no timeout counts.
+    Stalled { by: Duration },
+    /// Sends the upper directory of a frozen microVM, as [`dsec_protocol::upper`] describes.
+    SendUpper {},
     /// Writes a tree.
     Upload { actor: Actor, path: ByteBuf, name: ByteBuf },
     /// Reads a tree.

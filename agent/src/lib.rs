@@ -25,6 +25,7 @@ mod streams;
 mod sys;
 mod tasks;
 mod transfer;
+mod upper;
 
 use std::process::ExitCode;
 

@@ -16,13 +16,15 @@ use crate::api::{Request, Response};
 use crate::process::Spawner;
 use crate::setup::{Blank, Identity, Prepared};
 use crate::tasks::Tasks;
-use crate::{sys, transfer};
+use crate::{sys, transfer, upper};
 
 struct Agent {
     /// Until the sandbox starts.
     blank: RefCell<Option<Blank>>,
     /// From then on.
     identity: RefCell<Option<Identity>>,
+    /// That of a microVM's overlay.
+    upper: Option<OwnedFd>,
     spawner: Rc<Spawner>,
     tasks: Tasks,
 }
@@ -35,6 +37,7 @@ pub fn run(Prepared { listener, facilities, blank }: Prepared) -> io::Result<()>
         .build()?;
     LocalSet::new().block_on(&runtime, async {
         let agent = Rc::new(Agent {
+            upper: blank.open_upper()?,
             blank: Some(blank).into(),
             identity: None.into(),
             spawner: Spawner::new(facilities)?,
@@ -107,6 +110,12 @@ impl Agent {
             }
             Request::Control { number, control } => self.tasks.steer(number, control),
             Request::Forget { number } => self.tasks.forget(number),
+            Request::Stalled { by } => spawner.freezes.add(by),
+            Request::SendUpper {} => {
+                let root =
+                    self.upper.as_ref().ok_or_else(|| Error::platform("the host has its files"))?;
+                upper::send(root, &channels.output).await.map_err(Error::platform)?;
+            }
             Request::Upload { actor, path, name } => {
                 transfer::upload(spawner, &actor, &path, &name, channels).await?;
             }

@@ -1,5 +1,6 @@
 //! `dsecd.toml`.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, io};
@@ -15,6 +16,12 @@ const DAY: Duration = Duration::from_secs(24 * 3600);
 
 /// Several times the input and output that can be on their way through a journal.
 const MIN_JOURNAL: ByteSize = ByteSize::mib(8);
+
+/// Dozens of chunks.
+const MIN_CACHE: ByteSize = ByteSize::mib(16);
+
+/// A guest's start and its agent's answers are given up on after five minutes.
+const STORE_PATIENCES: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(240);
 
 /// The operator's settings.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
@@ -32,8 +39,20 @@ pub struct Config {
     pub layer_window: ByteSize,
     /// How many guests are kept prepared for each shape that was asked for lately.
     pub spares: usize,
-    /// Whether a cold restore loads the pages that earlier ones waited for.
+    /// Whether what earlier sandboxes have waited for, of a snapshot or a shared layer, is loaded ahead.
     pub prefetch: bool,
+    /// The store to share with other hosts. The default is the one that the last daemon had, and an
+    /// empty text is none.
+    pub store: Option<String>,
+    /// The most that this host keeps of what it has fetched from there.
+    pub cache_size: ByteSize,
+    /// For how long a request to that store, or to a registry, is tried again.
+    #[serde(deserialize_with = "duration")]
+    pub store_patience: Duration,
+    /// The registry for references that name none, or empty for none. `DSEC_REGISTRY` overrides it.
+    pub registry: String,
+    /// The registries beyond loopback that may speak plain HTTP.
+    pub insecure_registries: Vec<String>,
     /// Where to listen, besides the socket in the state directory.
     pub listen: Vec<Address>,
     /// The idle timeout for creates that name none. Zero is never.
@@ -60,6 +79,11 @@ impl Default for Config {
             layer_window: ByteSize::gib(4),
             spares: 2,
             prefetch: true,
+            store: None,
+            cache_size: ByteSize::gib(32),
+            store_patience: Duration::from_secs(30),
+            registry: "docker.io".to_owned(),
+            insecure_registries: Vec::new(),
             listen: Vec::new(),
             idle_timeout: DAY,
             pause_retention: 7 * DAY,
@@ -93,6 +117,7 @@ impl Config {
             Some(kernel) => std::path::absolute(kernel).ok(),
             None => config.kernel.map(|kernel| home.path().join(kernel)),
         };
+        config.registry = std::env::var("DSEC_REGISTRY").unwrap_or(config.registry);
         Ok(config)
     }
 
@@ -115,6 +140,12 @@ impl Config {
                 "journal_size is {}; use {MIN_JOURNAL} or more",
                 config.journal_size
             ));
+        }
+        if config.cache_size < MIN_CACHE {
+            return Err(format!("cache_size is {}; use {MIN_CACHE} or more", config.cache_size));
+        }
+        if !STORE_PATIENCES.contains(&config.store_patience) {
+            return Err("store_patience is out of range; use 1s to 4m".to_owned());
         }
         if config.pause_retention.is_zero() {
             return Err("pause_retention is zero, so no sandbox would survive a pause".to_owned());

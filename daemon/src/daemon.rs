@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dsec_guest::{Factory, IntoCallError, Settings, blocking, doctor};
-use dsec_layerfs::Store;
+use dsec_layerfs::{Sharing, Store};
 use dsec_protocol::api::Response;
 use dsec_protocol::{Address, ByteSize, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -14,6 +14,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::admission::Gate;
+use crate::builds::Builds;
 use crate::calls::{Service, Shutdown};
 use crate::images::Images;
 use crate::jobs::Jobs;
@@ -53,14 +54,17 @@ impl Daemon {
         let Config { memory_budget, default_kind, layer_window, spares, prefetch, .. } = config;
         let (home_path, kernel) = (home.path().to_owned(), config.kernel.clone());
         let settings = Settings { home: home_path, kernel, layer_window, spares, prefetch };
+        let (url, cache_bytes) = (config.store.clone(), config.cache_size.0);
+        let sharing = Sharing { url, cache_bytes, patience: config.store_patience };
         let (store, factory) = blocking(move || {
-            let store = Store::open(&settings.home.join("store")).or_fail()?;
+            let store = Store::take_over(&settings.home.join("store"));
+            let store = store.and_then(|store| store.share_through(&sharing)).or_fail()?;
             Factory::open(&settings, &store).map(|factory| (store, factory))
         })
         .await?;
 
         let memory_budget = memory_budget.unwrap_or(ByteSize(factory.memory_ceiling() / 10 * 9));
-        let images = Images::new(store, factory.clone());
+        let images = Images::new(store.clone(), factory.clone(), &config);
         let gate = Gate::new(factory.clone(), memory_budget);
         let listen = async {
             let others = config.listen.iter().map(|address| Listener::bind(address).or_fail());
@@ -68,6 +72,7 @@ impl Daemon {
             let sandboxes =
                 Sandboxes::adopt(home.clone(), &config, factory.clone(), images.clone(), gate)
                     .await?;
+            store.resume_collecting();
             let jobs = Jobs::adopt(&home, sandboxes.clone())?;
             // With the lock held, whatever is there is a dead daemon's.
             let _ = fs::remove_file(home.socket());
@@ -79,8 +84,17 @@ impl Daemon {
             Err(error) => return factory.close().await.and(Err(error)),
         };
         let (shutdown, shutdowns) = mpsc::unbounded_channel();
-        let service =
-            Service { factory, sandboxes, jobs, images, default_kind, memory_budget, shutdown };
+        let builds = Builds { sandboxes: sandboxes.clone(), images: images.clone() };
+        let service = Service {
+            factory,
+            sandboxes,
+            jobs,
+            images,
+            builds,
+            default_kind,
+            memory_budget,
+            shutdown,
+        };
         tracing::info!(socket = %home.socket().display(), %memory_budget, "listening");
         Ok(Self { _lock: lock, listeners, service: Arc::new(service), shutdowns })
     }

@@ -11,9 +11,11 @@
 //! - `journal`: each sandbox's calls and results.
 //! - `jobs`: sandboxes by label, and leases.
 //! - `images`: the store's images as calls.
+//! - `builds`: making images with sandboxes, from Dockerfiles and by commits.
 #![forbid(unsafe_code)]
 
 mod admission;
+mod builds;
 mod calls;
 mod config;
 mod daemon;

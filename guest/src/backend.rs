@@ -59,8 +59,8 @@ pub trait Backend: Send + Sync {
     /// Takes over a guest that an earlier daemon started.
     fn adopt(&self, cell: &Cell, handle: &Handle) -> Result<Box<dyn Body>>;
 
-    /// Lets go of layers that were removed from the store.
-    fn forget_layers(&self, _layers: &[Digest]) {}
+    /// Lets go of layers that were removed from the store, or else of all.
+    fn forget_layers(&self, _layers: Option<&[Digest]>) {}
 
     /// Frees what no guest uses.
     fn tidy(&self) {}
@@ -90,6 +90,14 @@ pub trait Body: Send {
         layers: Vec<OpenLayer>,
         limits: Limits,
     ) -> Result<Option<MachineStart>>;
+
+    /// The layer that it puts on top of those.
+    fn own_layer(&self) -> Option<&OpenLayer> {
+        None
+    }
+
+    /// Whether it ends by itself if it needs a part of a layer that cannot be read.
+    fn sees_failed_reads(&self) -> bool;
 
     /// The store's name for what it was restored from.
     fn origin(&self) -> Option<String>;

@@ -12,6 +12,7 @@ use dsec_protocol::SandboxId;
 
 use crate::cgroup::Cgroup;
 use crate::jail::{self, Process, Role};
+use crate::lazy::Waits;
 
 /// The socket that leads to the agent. It is outside the guest's file system.
 pub const AGENT_SOCKET: &str = "agent.sock";
@@ -28,7 +29,7 @@ impl Cells {
     pub fn claim(&self, id: SandboxId) -> Cell {
         let (directory, cgroup) =
             (self.directory.join(id.as_str()), self.cgroup.child(id.as_str()));
-        Cell { id, directory, cgroup, process: None }
+        Cell { id, directory, cgroup, waits: Arc::default(), process: None }
     }
 
     /// Makes a cell with a new id.
@@ -47,6 +48,7 @@ pub struct Cell {
     pub id: SandboxId,
     pub directory: PathBuf,
     pub cgroup: Cgroup,
+    pub waits: Arc<Waits>,
     process: Option<Arc<Process>>,
 }
 

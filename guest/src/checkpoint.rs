@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, RwLock, Weak};
 
 use dsec_agent::context::Context;
-use dsec_layerfs::Store;
+use dsec_layerfs::{Digest, Store};
 use dsec_protocol::{ByteSize, Error, ErrorCode, Result};
 use dsec_snapshot::{Snapshot, WorkingSet};
 
@@ -108,13 +108,30 @@ impl Checkpoints {
 
     /// The checkpoint `id`. One that is damaged, or from a newer version, is refused.
     pub fn open(&self, id: &str) -> Result<Checkpoint> {
-        let (name, _no_sweep) = (format!("{PREFIX}{id}"), self.sweeping.read());
+        let _no_sweep = self.sweeping.read();
+        self.open_unswept(id)
+    }
+
+    fn open_unswept(&self, id: &str) -> Result<Checkpoint> {
+        let name = format!("{PREFIX}{id}");
         if let Some(origin) = lock(&self.held).get(&name).and_then(Weak::upgrade) {
             return Ok(Checkpoint(origin));
         }
         let missing = || Error::platform(format!("snapshot {id} is missing from the store"));
         let snapshot = Snapshot::open(&self.store, &name).or_fail()?.ok_or_else(missing)?;
         Ok(self.hold(Origin::new(&name, snapshot, None)))
+    }
+
+    /// All the blobs of a checkpoint that is persisted.
+    pub fn blobs(&self, checkpoint: &Checkpoint) -> Result<Vec<Digest>> {
+        Snapshot::blobs(&self.store, &checkpoint.0.name).or_fail()
+    }
+
+    /// Opens another host's checkpoint `id`, whose `blobs` the caller retains.
+    pub fn adopt(&self, id: &str, blobs: &[Digest]) -> Result<Checkpoint> {
+        let _no_sweep = self.sweeping.read();
+        Snapshot::adopt(&self.store, &format!("{PREFIX}{id}"), blobs).or_fail()?;
+        self.open_unswept(id)
     }
 
     /// Removes from the store those that nothing holds and that are not `listed`.

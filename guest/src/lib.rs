@@ -6,6 +6,7 @@
 //!
 //! - `factory`, `spares`, `single_flight`, `guest`: making, keeping ready, and using guests.
 //! - `checkpoint`, `origin`: guests as they were at one moment, from which others can start.
+//! - `layers`, `lazy`: layers as files, and the process that serves those of a shared store.
 //! - `backend`: what a kind has to supply. `container` and `microvm` supply it.
 //! - `cell`: the directory, `cgroup` and process that every guest has on the host.
 //! - `jail`: starting that process in namespaces of its own.
@@ -23,6 +24,8 @@ mod error;
 mod factory;
 mod guest;
 mod jail;
+mod layers;
+mod lazy;
 mod microvm;
 mod origin;
 mod single_flight;
@@ -35,9 +38,12 @@ pub use backend::capabilities;
 pub use checkpoint::{Checkpoint, Checkpoints};
 pub use dsec_agent::api as agent;
 pub use error::{IntoCallError, blocking, host_failure};
-pub use factory::{Blueprint, Factory, OpenLayer, Settings};
+pub use factory::{Blueprint, Factory, Settings};
 pub use guest::{Afterwards, Guest, Handle};
 pub use jail::{LAUNCHER_NAME, launcher_main};
+pub use layers::OpenLayer;
+pub use lazy::{LAYER_SERVER_NAME, layer_server_main};
+pub use single_flight::SingleFlight;
 pub use sys::keep_descriptors_from_children;
 
 /// The agent, linked statically.

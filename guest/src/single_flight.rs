@@ -8,13 +8,16 @@ use tokio::sync::OnceCell;
 
 use crate::lock;
 
+/// The work that is under way, by key.
 pub struct SingleFlight<K, T>(Mutex<HashMap<K, Arc<OnceCell<T>>>>);
 
-impl<K: Eq + Hash + Clone, T: Clone> SingleFlight<K, T> {
-    pub fn new() -> Self {
+impl<K, T> Default for SingleFlight<K, T> {
+    fn default() -> Self {
         Self(Mutex::default())
     }
+}
 
+impl<K: Eq + Hash + Clone, T: Clone> SingleFlight<K, T> {
     /// The result of `work`, or of the same that is under way for `key`. It is not remembered.
     pub async fn run(&self, key: K, work: impl Future<Output = T>) -> T {
         let flight = lock(&self.0).entry(key.clone()).or_default().clone();
@@ -33,7 +36,7 @@ mod tests {
 
     #[tokio::test]
     async fn those_who_wait_share_a_result_and_later_ones_start_anew() {
-        let flights = SingleFlight::new();
+        let flights = SingleFlight::default();
         let slow = async {
             tokio::task::yield_now().await;
             1

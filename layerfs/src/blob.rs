@@ -37,6 +37,15 @@ impl Extent {
     pub fn end(&self) -> u64 {
         self.offset.saturating_add(self.len.into())
     }
+
+    /// The chunk's bytes, if `packed` is an intact stored form of them.
+    pub(crate) fn unpack(&self, packed: &[u8]) -> Option<Vec<u8>> {
+        let capacity = match zstd::zstd_safe::get_frame_content_size(packed) {
+            Ok(Some(size)) => usize::try_from(size).unwrap_or(usize::MAX).min(MAX_CHUNK_SIZE),
+            _ => MAX_CHUNK_SIZE,
+        };
+        zstd::bulk::decompress(packed, capacity).ok().filter(|it| Digest::of(it) == self.chunk)
+    }
 }
 
 impl Blob {
@@ -80,8 +89,9 @@ impl Blob {
         bytes
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut rest = bytes.strip_prefix(MAGIC)?;
+    /// `None` unless `bytes` are the stored form of the blob `digest`.
+    pub(crate) fn decode(bytes: &[u8], digest: &Digest) -> Option<Self> {
+        let mut rest = bytes.strip_prefix(MAGIC).filter(|_| Digest::of(bytes) == *digest)?;
         let mut blob = Self { size: u64::from_le_bytes(take(&mut rest)?), extents: Vec::new() };
         while !rest.is_empty() {
             blob.extents.push(Extent {

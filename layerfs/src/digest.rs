@@ -61,3 +61,14 @@ impl<'de> Deserialize<'de> for Digest {
         String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
     }
 }
+
+/// Puts a hash in front of content that is not named by one.
+pub(crate) fn seal(content: &[u8]) -> Vec<u8> {
+    [Digest::of(content).as_bytes(), content].concat()
+}
+
+/// The inverse of [`seal`], if the content is intact.
+pub(crate) fn unseal(sealed: &[u8]) -> Option<&[u8]> {
+    let (hash, content) = sealed.split_first_chunk()?;
+    (Digest::of(content).as_bytes() == hash).then_some(content)
+}

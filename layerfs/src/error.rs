@@ -18,6 +18,12 @@ pub enum Error {
     /// A file in the store no longer holds what was written to it.
     #[error("{} is damaged; import the image or take the snapshot that uses it again", .0.display())]
     Corrupt(PathBuf),
+    /// A shared store does not have what was written to it.
+    #[error("{0}")]
+    Damaged(String),
+    /// A shared store or a registry does not answer, or refuses this host.
+    #[error("{0}")]
+    Unreachable(String),
     /// The disk, or a quota on it, is full.
     #[error(
         "no space left on the disk to write {}; free some, for example with `dsec image rm`, and try again",
@@ -25,7 +31,7 @@ pub enum Error {
     )]
     NoSpace(PathBuf),
     /// The caller set the cancel flag.
-    #[error("the import was cancelled")]
+    #[error("the call was cancelled")]
     Cancelled,
     /// The operating system refused.
     #[error("cannot {action} {}: {cause}", path.display())]
@@ -52,7 +58,7 @@ pub enum ErrorKind {
     Corrupt,
     /// The caller gave up.
     Cancelled,
-    /// Any other failure of the host.
+    /// Any other failure of the host, or of a server. Another try may succeed.
     Io,
 }
 
@@ -62,11 +68,45 @@ impl Error {
         match self {
             Self::NotFound(_) => ErrorKind::NotFound,
             Self::Invalid(_) => ErrorKind::Invalid,
-            Self::Corrupt(_) => ErrorKind::Corrupt,
+            Self::Corrupt(_) | Self::Damaged(_) => ErrorKind::Corrupt,
             Self::NoSpace(_) => ErrorKind::NoSpace,
             Self::Cancelled => ErrorKind::Cancelled,
-            Self::Io { .. } => ErrorKind::Io,
+            Self::Io { .. } | Self::Unreachable(_) => ErrorKind::Io,
         }
+    }
+
+    /// Puts what was being done in front of a complaint about the caller's input.
+    pub(crate) fn during(self, task: impl std::fmt::Display) -> Self {
+        match self {
+            Self::Invalid(why) => Self::Invalid(format!("cannot {task}: {why}")),
+            Self::NotFound(why) => Self::NotFound(format!("cannot {task}: {why}")),
+            other => other,
+        }
+    }
+
+    /// A registry is the caller's choice, and so are the credentials for it.
+    pub(crate) fn of_registry(error: dsec_remote::Error) -> Self {
+        match error {
+            dsec_remote::Error::NotFound(why) => Self::NotFound(why),
+            dsec_remote::Error::Unavailable(why) => Self::Unreachable(why),
+            other => Self::Invalid(other.to_string()),
+        }
+    }
+}
+
+/// No failure of a shared store is the caller's doing.
+impl From<dsec_remote::Error> for Error {
+    fn from(error: dsec_remote::Error) -> Self {
+        match error {
+            dsec_remote::Error::Corrupt(why) => Self::Damaged(why),
+            other => Self::Unreachable(other.to_string()),
+        }
+    }
+}
+
+impl From<dsec_dockerfile::Error> for Error {
+    fn from(error: dsec_dockerfile::Error) -> Self {
+        Self::Invalid(error.to_string())
     }
 }
 
@@ -101,6 +141,11 @@ pub(crate) fn damaged(how: impl std::fmt::Display) -> Error {
 
 /// A failed read of an import's source. What the kernel did not raise comes from a decoder.
 pub(crate) fn unreadable(cause: io::Error) -> Error {
+    let cause = match cause.downcast::<Error>().map_err(io::Error::downcast) {
+        Ok(ours) => return ours,
+        Err(Ok(remote)) => return Error::of_registry(remote),
+        Err(Err(cause)) => cause,
+    };
     match cause.kind() {
         _ if cause.raw_os_error().is_some() => {
             Error::Io { action: "read", path: "the image's source".into(), cause }

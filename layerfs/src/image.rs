@@ -6,12 +6,12 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Error};
+use crate::{Digest, Error, ImageConfig};
 
 /// A named stack of layers, and the defaults for commands that run on it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Image {
-    /// The name it was imported under.
+    /// The name it was stored under.
     pub name: ImageName,
     /// The hash of `layers` and `config`: equal content has an equal digest under any name.
     pub digest: Digest,
@@ -19,8 +19,10 @@ pub struct Image {
     pub layers: Vec<Layer>,
     /// The defaults for commands.
     pub config: ImageConfig,
-    /// When it was imported, in seconds since the Unix epoch.
+    /// When it was made, in seconds since the Unix epoch.
     pub created: u64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) descents: Vec<Descent>,
 }
 
 /// One EROFS file system, made to be stacked by overlayfs.
@@ -32,33 +34,38 @@ pub struct Layer {
     pub size: u64,
 }
 
-/// The parts of an OCI configuration that shape a command.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct ImageConfig {
-    /// `KEY=VALUE` pairs.
-    pub env: Vec<String>,
-    /// `user` or `user:group`, each a name or a number.
-    pub user: Option<String>,
-    /// The working directory.
-    pub workdir: Option<String>,
-    /// The image's `ENTRYPOINT`; empty if it has none.
-    pub entrypoint: Vec<String>,
-    /// The image's `CMD`; empty if it has none.
-    pub cmd: Vec<String>,
+/// The lowest layers of an image, as what some layers of a registry's have become.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Descent {
+    /// The hash of the digests of the registry's layers.
+    pub source: Digest,
+    pub layers: usize,
 }
 
 impl Image {
     pub(crate) fn new(name: ImageName, layers: Vec<Layer>, config: ImageConfig) -> Self {
         let content = serde_json::json!([layers, config]).to_string();
         let created = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |age| age.as_secs());
-        Self { name, digest: Digest::of(content.as_bytes()), layers, config, created }
+        let digest = Digest::of(content.as_bytes());
+        Self { name, digest, layers, config, created, descents: Vec::new() }
     }
 
     /// The bytes in all layers.
     pub fn size(&self) -> u64 {
         self.layers.iter().map(|layer| layer.size).sum()
     }
+}
+
+/// Puts `layer` on top of `stack`. overlayfs refuses a layer twice, and the upper copy covers all
+/// that the lower does.
+pub(crate) fn put_on_top(stack: &mut Vec<Layer>, layer: Layer) {
+    stack.retain(|lower| *lower != layer);
+    stack.push(layer);
+}
+
+/// The blobs that hold `layers`.
+pub fn blobs_of(layers: &[Layer]) -> Vec<Digest> {
+    layers.iter().map(|layer| layer.digest).collect()
 }
 
 /// A name such as `python`, `tools:3` or `registry.example:5000/team/app:v1`.
@@ -70,6 +77,7 @@ pub struct ImageName(String);
 
 impl ImageName {
     const HOST: &str = "host";
+    const STEP_PREFIX: &str = "_step/";
     const MAX_LEN: usize = 255;
 
     /// The name of the built-in image.
@@ -80,6 +88,26 @@ impl ImageName {
     /// Whether this names the built-in image.
     pub fn is_host(&self) -> bool {
         self.key() == Self::HOST
+    }
+
+    /// The name under which the result of a build's step is kept until the next collection.
+    pub fn of_step(key: &Digest) -> Self {
+        Self(format!("{}{key}", Self::STEP_PREFIX))
+    }
+
+    /// Whether it is such a name.
+    pub fn is_step(&self) -> bool {
+        self.0.starts_with(Self::STEP_PREFIX)
+    }
+
+    /// Refuses the names that the store gives out itself.
+    pub fn check_is_free(&self) -> Result<(), Error> {
+        let owner = match self {
+            name if name.is_host() => "the built-in image",
+            name if name.is_step() => "the cache of builds' steps",
+            _ => return Ok(()),
+        };
+        Err(Error::Invalid(format!("the name \"{self}\" belongs to {owner}; choose another")))
     }
 
     /// The name as it was given.

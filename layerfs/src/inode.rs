@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use rustix::fs::FileType;
+
 /// A file name or path. Linux takes any bytes, so these are not strings.
 pub type Name = Vec<u8>;
 
@@ -47,6 +49,20 @@ pub enum Kind {
 impl Kind {
     /// How overlayfs marks a name as deleted.
     pub const WHITEOUT: Self = Self::CharDevice(Device { major: 0, minor: 0 });
+
+    /// That of anything but a regular file. `None` for a socket and for a whiteout.
+    pub fn special(mode: u32, rdev: u64, target: Name) -> Option<Self> {
+        let device = Device { major: rustix::fs::major(rdev), minor: rustix::fs::minor(rdev) };
+        let kind = match FileType::from_raw_mode(mode) {
+            FileType::Directory => Self::Directory,
+            FileType::Symlink => Self::Symlink(target),
+            FileType::CharacterDevice => Self::CharDevice(device),
+            FileType::BlockDevice => Self::BlockDevice(device),
+            FileType::Fifo => Self::Fifo,
+            _ => return None,
+        };
+        Some(kind).filter(|kind| *kind != Self::WHITEOUT)
+    }
 }
 
 /// Where a file's content lies in its layer.
@@ -63,7 +79,7 @@ pub struct Device {
 }
 
 /// One element of a layer's inode table, which starts with the root.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Inode {
     pub kind: Kind,
     pub attributes: Attributes,

@@ -57,3 +57,11 @@ pub fn body_length(prefix: [u8; 4]) -> io::Result<usize> {
     }
     Ok(length)
 }
+
+/// Takes the first frame off `bytes`, if all of it is there.
+pub fn take<T: DeserializeOwned>(bytes: &mut &[u8]) -> io::Result<Option<T>> {
+    let Some((prefix, rest)) = bytes.split_first_chunk() else { return Ok(None) };
+    let Some((body, rest)) = rest.split_at_checked(body_length(*prefix)?) else { return Ok(None) };
+    *bytes = rest;
+    decode(body).map(Some)
+}

@@ -20,6 +20,7 @@ mod id;
 pub mod mux;
 pub mod tree;
 mod units;
+pub mod upper;
 
 pub use address::Address;
 pub use client::{Client, Items, Output};

@@ -52,6 +52,23 @@ impl<'a> DiskReader<'a> {
         Ok(())
     }
 
+    /// Starts to fetch from a shared store what `range` of the disk needs.
+    pub fn prefetch(&self, range: Range<u64>) {
+        let (map, start) = (self.snapshot.map(), self.snapshot.layout().memory_size());
+        let (mut position, mut extents) = (start + range.start, Vec::new());
+        while position < (start + range.end).min(self.snapshot.layout().size()) {
+            position = match map.at(position) {
+                Content::Zeros(zeros) => zeros.end,
+                Content::Run(run) => {
+                    extents.push(map.chunks()[run.chunk].extent());
+                    run.range.end
+                }
+            };
+        }
+        extents.dedup();
+        self.store.prefetch(&extents);
+    }
+
     /// Makes the empty `file` a sparse copy of a snapshot that has no memory.
     pub fn copy_to(mut self, file: &File) -> Result<()> {
         const ACTION: &str = "unpack a snapshot's files";

@@ -66,7 +66,7 @@ impl Facilities {
 /// Starts processes and, as PID 1 must, reaps every one.
 pub struct Spawner {
     facilities: Facilities,
-    /// The time for which the workload has been frozen.
+    /// The time for which the workload has been frozen, or has waited for the store.
     pub freezes: Delays,
     awaited: RefCell<HashMap<Pid, oneshot::Sender<WaitStatus>>>,
 }

@@ -3,7 +3,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::mount::{MountAttrFlags, MountFlags, mount};
@@ -94,6 +94,10 @@ fn mount_disk() -> io::Result<()> {
     let path = format!("{LAYERS}/{}", rootfs::DISK);
     fs::create_dir_all(&path)?;
     rootfs::attach(disk, &path)
+}
+
+pub fn open_upper() -> io::Result<OwnedFd> {
+    Ok(File::open(format!("{LAYERS}/{}/upper", rootfs::DISK))?.into())
 }
 
 /// Writes out what is dirty, which otherwise every clone would.

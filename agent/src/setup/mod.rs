@@ -40,6 +40,11 @@ impl Blank {
         }
     }
 
+    /// The directory that will take a microVM's writes, which is out of sight once it has started.
+    pub fn open_upper(&self) -> io::Result<Option<OwnedFd>> {
+        matches!(self, Self::Machine(_)).then(machine::open_upper).transpose()
+    }
+
     pub fn start(self, start: &Start) -> io::Result<Identity> {
         match (self, &start.machine) {
             (Self::Container(socket), None) => container::receive_root(&socket)?,

@@ -1,5 +1,5 @@
 //! A command's own time: the clock stops while its output waits for the caller, and while its
-//! sandbox is frozen, so that neither can turn a success into a timeout.
+//! sandbox is frozen or waits for the store, so that none of these can turn a success into a timeout.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -28,6 +28,11 @@ impl Delays {
             Some((1, since)) => self.past.update(|past| past + since.elapsed()),
             held => self.holding.set(held.map(|(n, since)| (n - 1, since))),
         }
+    }
+
+    /// Adds a delay that someone else has timed.
+    pub fn add(&self, delay: Duration) {
+        self.past.update(|past| past + delay);
     }
 
     pub fn is_holding(&self) -> bool {

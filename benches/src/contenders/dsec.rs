@@ -87,7 +87,8 @@ impl Dsec {
 
     pub fn dsec(&self, arguments: &[&str]) -> Command {
         let mut dsec = Command::new(&self.executable);
-        dsec.env("DSEC_HOME", self.home.path()).env_remove("DSEC_HOST").args(arguments);
+        dsec.env("DSEC_HOME", self.home.path()).env("DSEC_REGISTRY", "");
+        dsec.env_remove("DSEC_HOST").args(arguments);
         dsec
     }
 

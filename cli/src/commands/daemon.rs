@@ -47,6 +47,7 @@ async fn start(options: &DaemonOptions) -> Result<Option<Daemon>> {
     let mut config = Config::load(&home)?;
     config.memory_budget = options.memory_budget.or(config.memory_budget);
     config.default_kind = options.default_kind.or(config.default_kind);
+    config.store = options.store.clone().or(config.store);
     config.listen.extend(options.listen.iter().cloned());
     for address in &mut config.listen {
         if let Address::Unix(path) = address {

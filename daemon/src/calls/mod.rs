@@ -3,24 +3,28 @@
 //! - `connection`: one client.
 //! - `once`: journalling, and keys.
 //! - `commands`, `transfers`: the calls that have streams.
+//! - `images`: the calls on images.
 //! - `history`, `replay`: reading a journal, and running it again.
 
 mod commands;
 mod connection;
 mod history;
+mod images;
 mod once;
 mod replay;
 mod transfers;
 
 use std::sync::Arc;
 
-use dsec_guest::Factory;
+use dsec_guest::{Factory, blocking};
 use dsec_protocol::api::{Host, Key, Kind, Request, Response};
-use dsec_protocol::mux::{Channels, Replier};
+use dsec_protocol::mux::{Channels, Outlet, Replier};
 use dsec_protocol::{ByteSize, Error, ErrorCode, Result, SandboxId};
+pub use history::send_item;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+use crate::builds::Builds;
 use crate::images::Images;
 use crate::jobs::Jobs;
 use crate::sandboxes::Sandboxes;
@@ -36,7 +40,8 @@ pub struct Service {
     pub factory: Arc<Factory>,
     pub sandboxes: Arc<Sandboxes>,
     pub jobs: Arc<Jobs>,
-    pub images: Images,
+    pub images: Arc<Images>,
+    pub builds: Builds,
     pub default_kind: Option<Kind>,
     pub memory_budget: ByteSize,
     pub shutdown: mpsc::UnboundedSender<Shutdown>,
@@ -64,7 +69,7 @@ impl Service {
         };
         match request.sandbox_mut().cloned() {
             Some(id) => self.answer_on(&id, key.as_ref(), request, channels, caller).await,
-            None => self.answer_for_host(key.as_ref(), request, caller).await,
+            None => self.answer_for_host(key.as_ref(), request, &channels.output, caller).await,
         }
     }
 
@@ -159,6 +164,11 @@ impl Service {
                 Request::Snapshot { name, .. } => {
                     sandboxes.snapshot(&sandbox, name, key).await.map(Response::Snapshot)
                 }
+                Request::Commit { commit, .. } => self
+                    .builds
+                    .commit(&sandbox, &commit, &caller.abandoned)
+                    .await
+                    .map(Response::Image),
                 Request::Fork { count, files_only, .. } => sandboxes
                     .fork(&sandbox, (count, files_only), key, &caller.abandoned)
                     .await
@@ -178,6 +188,7 @@ impl Service {
         &self,
         key: Option<&Key>,
         request: Request,
+        output: &Outlet,
         caller: &Caller,
     ) -> Result<Response> {
         let done = |()| DONE;
@@ -193,18 +204,19 @@ impl Service {
                 Ok(Response::Sandbox(Box::new(sandboxes.create(spec, kind, key, caller).await?)))
             }
             Request::List { job } => Ok(Response::Sandboxes(sandboxes.list(job.as_deref()))),
-            Request::ListSnapshots {} => Ok(Response::Snapshots(sandboxes.list_snapshots())),
-            Request::RemoveSnapshot { snapshot } => removed(sandboxes.remove_snapshot(&snapshot)),
+            Request::ListSnapshots {} => {
+                let sandboxes = sandboxes.clone();
+                blocking(move || sandboxes.list_all_snapshots()).await.map(Response::Snapshots)
+            }
+            Request::RemoveSnapshot { snapshot } => {
+                let sandboxes = sandboxes.clone();
+                removed(blocking(move || sandboxes.remove_snapshot(&snapshot)).await)
+            }
             Request::ListJobs {} => Ok(Response::Jobs(jobs.list())),
             Request::PauseJob { job } => jobs.pause(&job).await.map(done),
             Request::ResumeJob { job } => jobs.resume(&job).await.map(done),
             Request::RemoveJob { job } => jobs.remove(&job, "its job was removed").await.map(done),
             Request::Lease { job, lease } => jobs.lease(&job, lease).map(done),
-            Request::ImportImage { source, name } => images
-                .import(&source, &name, caller.abandoned.cancelled())
-                .await
-                .map(Response::Image),
-            Request::ListImages {} => images.list().await.map(Response::Images),
             Request::RemoveImage { name } => removed(images.remove(&name).await),
             Request::Host {} => Ok(Response::Host(Host {
                 version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -212,14 +224,14 @@ impl Service {
                 default_kind: self.default_kind,
                 unavailable: self.factory.unavailable(),
                 memory_budget: self.memory_budget,
-                store: None,
+                store: images.store.shared_url(),
                 boots: self.factory.boots(),
                 page_faults: self.factory.page_faults(),
             })),
             Request::Keyed { .. } | Request::Shutdown { .. } => {
                 Err(Error::invalid("that call takes no key"))
             }
-            _ => Err(unsupported()),
+            request => self.answer_for_images(request, output, caller).await,
         }
     }
 }

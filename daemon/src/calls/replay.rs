@@ -65,7 +65,8 @@ impl Service {
             pending.extend(replayed.map(|replayed| (place, replayed)));
         }
         report(pending, output).await?;
-        let image_changed = sandbox.image_digest != original.image_digest;
+        let image_changed =
+            (sandbox.image_digest, sandbox.layers) != (original.image_digest, original.layers);
         Ok(Response::Replay(Replay { sandbox: sandbox.id, image_changed }))
     }
 }

@@ -1,6 +1,10 @@
 //! The store's images as calls.
+//!
+//! - `resolve`: from the names in a create to its layers.
+//! - `transfers`: images in and out.
 
-mod layers;
+mod resolve;
+mod transfers;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -8,123 +12,136 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use dsec_guest::{Factory, IntoCallError, OpenLayer, blocking};
+use dsec_guest::{Factory, IntoCallError, SingleFlight, blocking};
 use dsec_layerfs::{Image, ImageName, Store};
 use dsec_protocol::{ByteSize, Error, Result, api};
+use dsec_remote::Registries;
+pub use resolve::Resolved;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+pub use transfers::Reporter;
 
-use self::layers::OpenLayers;
+use self::resolve::Stacks;
+use crate::Config;
+use crate::sandboxes::stopping;
 
-#[derive(Clone)]
+/// Dropping the future of any call here makes its work stop soon, and leave nothing behind.
 pub struct Images {
-    store: Store,
+    pub store: Store,
     factory: Arc<Factory>,
-    pub layers: Arc<OpenLayers>,
-    imports: TaskTracker,
+    registries: Registries,
+    default_registry: String,
+    pulls: SingleFlight<ImageName, Result<Image>>,
+    stacks: Stacks,
+    work: TaskTracker,
     closing: CancellationToken,
 }
 
+struct CancelOnDrop(Arc<AtomicBool>);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
 impl Images {
-    pub fn new(store: Store, factory: Arc<Factory>) -> Self {
-        let layers = Arc::new(OpenLayers::new(store.clone()));
-        Self {
+    pub fn new(store: Store, factory: Arc<Factory>, config: &Config) -> Arc<Self> {
+        Arc::new(Self {
             store,
             factory,
-            layers,
-            imports: TaskTracker::new(),
+            registries: Registries::new(config.insecure_registries.clone(), config.store_patience),
+            default_registry: config.registry.clone(),
+            pulls: SingleFlight::default(),
+            stacks: Stacks::default(),
+            work: TaskTracker::new(),
             closing: CancellationToken::new(),
-        }
+        })
     }
 
-    /// The image called `name`, and its layers. The built-in one is the default, and is packed on
-    /// first use.
-    pub async fn resolve(&self, name: Option<&str>) -> Result<(Image, Vec<OpenLayer>)> {
-        let (images, name) = (self.clone(), name.map_or_else(|| Ok(ImageName::host()), parse)?);
-        blocking(move || {
-            let store = &images.store;
-            let look_up =
-                || if name.is_host() { store.host_image() } else { store.image(&name) }.or_fail();
-            loop {
-                let image = look_up()?;
-                match images.layers.open(&image.layers) {
-                    // It was replaced just now.
-                    Err(_) if look_up()?.digest != image.digest => {}
-                    layers => return Ok((image, layers?)),
-                }
-            }
+    /// Runs `work` on a thread that may block, with a flag that tells it to give up.
+    pub async fn run<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self, &AtomicBool) -> dsec_layerfs::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (images, guard) = (self.clone(), CancelOnDrop(Arc::default()));
+        let (cancel, busy) = (guard.0.clone(), self.work.token());
+        let work = blocking(move || {
+            let _busy = busy;
+            work(&images, &cancel).or_fail()
+        });
+        self.closing.run_until_cancelled(work).await.ok_or_else(stopping)?
+    }
+
+    /// Runs `change`, which removes or replaces the image `name`, and frees what that leaves unused.
+    pub fn retire<T>(&self, name: &ImageName, change: impl FnOnce() -> T) -> T {
+        let layers = || self.store.local_image(name).ok().flatten().map(|image| image.layers);
+        let (mut old, changed) = (layers().unwrap_or_default(), change());
+        let kept = layers().unwrap_or_default();
+        old.retain(|layer| !kept.contains(layer));
+        self.factory.forget_layers(&dsec_layerfs::blobs_of(&old));
+        self.stacks.forget_those_of(name);
+        // If this fails, the next sweep tries again and reports it.
+        let _ = self.release_unused();
+        changed
+    }
+
+    /// Frees the layers that no image names and no sandbox runs any more. This blocks.
+    pub fn release_unused(&self) -> dsec_layerfs::Result<()> {
+        self.stacks.expire();
+        self.factory.forget_layers(&self.store.collect_released()?);
+        self.store.release_holds()
+    }
+
+    pub async fn list(self: &Arc<Self>) -> Result<Vec<api::Image>> {
+        self.run(|images, _| Ok(images.store.images()?.iter().map(describe).collect())).await
+    }
+
+    pub async fn remove(self: &Arc<Self>, name: &str) -> Result<()> {
+        let name = parse(name)?;
+        self.run(move |images, _| images.retire(&name, || images.store.remove_image(&name))).await
+    }
+
+    /// Returns how much it has freed.
+    pub async fn collect_garbage(self: &Arc<Self>) -> Result<ByteSize> {
+        self.run(|images, _| {
+            images.stacks.clear();
+            // A mount would keep a deleted layer's disk space.
+            images.factory.forget_all_layers();
+            images.store.collect_all_garbage().map(ByteSize)
         })
         .await
     }
 
-    /// Runs `change`, which removes or replaces the image `name`.
-    fn retire<T>(
-        &self,
-        name: &ImageName,
-        change: impl FnOnce() -> dsec_layerfs::Result<T>,
-    ) -> Result<T> {
-        let (old, changed) = self.layers.keep_through(name, change);
-        if let Some(mut old) = old {
-            let kept = self.store.image(name).map(|image| image.layers).unwrap_or_default();
-            old.layers.retain(|layer| !kept.contains(layer));
-            self.factory.forget_layers(&old.layers);
-            // If this fails, the next sweep tries again and reports it.
-            let _ = self.layers.release_unused();
-        }
-        changed.or_fail()
-    }
-
-    /// An import that is `abandoned` stops, and leaves nothing behind.
-    pub async fn import(
-        &self,
-        source: &[u8],
-        name: &str,
-        abandoned: impl Future,
-    ) -> Result<api::Image> {
-        let (source, name) = (PathBuf::from(OsStr::from_bytes(source)), parse(name)?);
-        if !source.is_absolute() {
-            return Err(Error::invalid(format!(
-                "{source:?} is relative; give the daemon an absolute path"
-            )));
-        }
-        let cancel = Arc::new(AtomicBool::new(false));
-        let (images, cancelled) = (self.clone(), cancel.clone());
-        let mut import = std::pin::pin!(self.imports.track_future(blocking(move || {
-            let image = images.retire(&name, || images.store.import(&source, &name, &cancelled))?;
-            Ok(describe(&image))
-        })));
-        tokio::select! {
-            result = &mut import => return result,
-            _ = abandoned => {}
-            () = self.closing.cancelled() => {}
-        }
-        cancel.store(true, Ordering::Relaxed);
-        import.await
-    }
-
-    pub async fn list(&self) -> Result<Vec<api::Image>> {
-        let store = self.store.clone();
-        blocking(move || Ok(store.images().or_fail()?.iter().map(describe).collect())).await
-    }
-
-    pub async fn remove(&self, name: &str) -> Result<()> {
-        let (images, name) = (self.clone(), parse(name)?);
-        blocking(move || images.retire(&name, || images.store.remove_image(&name))).await
-    }
-
-    /// Stops the imports that are running.
+    /// Stops the work that is under way.
     pub async fn close(&self) {
         self.closing.cancel();
-        self.imports.close();
-        self.imports.wait().await;
+        self.work.close();
+        self.work.wait().await;
+        self.stacks.clear();
     }
 }
 
-fn parse(name: &str) -> Result<ImageName> {
+pub fn parse(name: &str) -> Result<ImageName> {
     name.parse::<ImageName>().or_fail()
 }
 
-fn describe(image: &Image) -> api::Image {
+/// The name for an image that is about to be made.
+pub fn parse_new(name: &str) -> Result<ImageName> {
+    parse(name).and_then(|name| name.check_is_free().or_fail().map(|()| name))
+}
+
+/// A client's path on this host.
+pub fn host_path(bytes: &[u8]) -> Result<PathBuf> {
+    match PathBuf::from(OsStr::from_bytes(bytes)) {
+        path if path.is_absolute() => Ok(path),
+        path => {
+            Err(Error::invalid(format!("{path:?} is relative; give the daemon an absolute path")))
+        }
+    }
+}
+
+pub fn describe(image: &Image) -> api::Image {
     api::Image {
         name: image.name.to_string(),
         digest: image.digest.to_string(),

@@ -6,7 +6,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use dsec_protocol::{ByteSize, Error, Progress, Result, SandboxId};
 
@@ -113,6 +113,45 @@ impl Shelf {
         let path = self.path(Owner::Snapshot(snapshot));
         let saved = history.copy_to(&path).and_then(|()| Mark::of(&path)?.flush(&path));
         saved.map_err(failed(&path))
+    }
+
+    /// The files of the history of `snapshot`, each with what `store` makes of it. This blocks.
+    pub fn export<T>(
+        &self,
+        snapshot: &str,
+        store: impl Fn(&[u8]) -> Result<T>,
+    ) -> Result<Vec<(String, T)>> {
+        let path = self.path(Owner::Snapshot(snapshot));
+        let export = |entry: std::io::Result<fs::DirEntry>| {
+            let entry = entry.map_err(failed(&path))?;
+            let bytes = fs::read(entry.path()).map_err(failed(&path))?;
+            Ok((entry.file_name().to_string_lossy().into_owned(), store(&bytes)?))
+        };
+        fs::read_dir(&path).map_err(failed(&path))?.map(export).collect()
+    }
+
+    /// The inverse, for another host's snapshot. Without an owner here, it stays only for a while.
+    /// This blocks.
+    pub fn import<T>(
+        &self,
+        snapshot: &str,
+        files: &[(String, T)],
+        load: impl Fn(&T) -> Result<Vec<u8>>,
+    ) -> Result<()> {
+        let path = self.path(Owner::Snapshot(snapshot));
+        if fs::File::open(&path).and_then(|it| it.set_modified(SystemTime::now())).is_ok() {
+            return Ok(());
+        }
+        // Named as an orphan, so that it goes if a crash leaves it.
+        let draft =
+            tempfile::TempDir::with_prefix_in(SNAPSHOT, &self.directory).map_err(failed(&path))?;
+        for (name, stored) in files {
+            fs::write(draft.path().join(name), load(stored)?).map_err(failed(&path))?;
+        }
+        match fs::rename(draft.path(), &path) {
+            Err(error) if !path.exists() => Err(failed(&path)(error)),
+            _ => Ok(()),
+        }
     }
 
     pub fn history_of(&self, snapshot: &str) -> Result<Mark> {

@@ -24,7 +24,7 @@ impl Sandboxes {
         home: Home,
         config: &Config,
         factory: Arc<Factory>,
-        images: Images,
+        images: Arc<Images>,
         gate: Arc<Gate>,
     ) -> Result<Arc<Self>> {
         let Config {
@@ -105,7 +105,7 @@ impl Sandboxes {
                     guest.tell_soon(agent::Request::Thaw {});
                 }
                 // Without its layers it runs on, and only its snapshots fail.
-                let layers = self.images.layers.open(&record.makeup.layers).unwrap_or_default();
+                let layers = self.factory.open_layers(&record.makeup.layers).unwrap_or_default();
                 Life::Running(Running::new(guest, &record.makeup, layers))
             }
             Err(error) => {

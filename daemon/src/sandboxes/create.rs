@@ -13,6 +13,7 @@ use super::record::{Birth, Makeup, SandboxRecord, Terms, Whereabouts};
 use super::sandbox::Life;
 use super::{Running, Sandbox, Sandboxes, stopping};
 use crate::calls::Caller;
+use crate::images::Resolved;
 use crate::journal::{Journal, Mark, Owner};
 use crate::records::now_ms;
 
@@ -100,14 +101,16 @@ impl Sandboxes {
         let _busy = self.work.token();
         let mut seed = match &spec.from {
             Some(snapshot) => self.seed_from_snapshot(snapshot).await?,
-            None => self.seed_from_image(spec.kind.unwrap_or(default_kind), &spec).await?,
+            None => self.seed_from_image(spec.kind.unwrap_or(default_kind), &spec, caller).await?,
         };
         let Makeup { kind, image, defaults, .. } = &mut seed.makeup;
         if spec.from.is_some()
-            && (spec.image.is_some() || spec.kind.is_some_and(|asked| asked != *kind))
+            && (spec.image.is_some()
+                || !spec.layers.is_empty()
+                || spec.kind.is_some_and(|asked| asked != *kind))
         {
             return Err(Error::invalid(format!(
-                "the snapshot is of a {kind} on {image:?}; name no other kind or image"
+                "the snapshot is of a {kind} on {image:?}; name no other kind or image, and no layer"
             )));
         }
         defaults.update(&spec)?;
@@ -126,24 +129,18 @@ impl Sandboxes {
         Ok(self.sprout(seed, terms, &caller.abandoned, Some(creation)).await?.describe())
     }
 
-    async fn seed_from_image(&self, kind: Kind, spec: &Spec) -> Result<Seed> {
+    async fn seed_from_image(&self, kind: Kind, spec: &Spec, caller: &Caller) -> Result<Seed> {
         let limits = spec.limits;
         self.gate.check(self.demand(kind, limits)?)?;
-        let (image, layers) = self.images.resolve(spec.image.as_deref()).await?;
+        let resolved = self.images.resolve(spec.image.as_deref(), &spec.layers);
+        let Resolved { image, stacked, layers, open } =
+            caller.abandoned.run_until_cancelled(resolved).await.ok_or_else(gone)??;
         // Before admission, or those who wait for one boot would take every place.
         self.factory.warm_up(kind, limits).await?;
         let (name, image_digest) = (image.name.to_string(), image.digest.to_string());
         let defaults = Defaults::of(&image.config);
-        let makeup = Makeup {
-            kind,
-            image: name,
-            image_digest,
-            stacked: Vec::new(),
-            layers: image.layers,
-            limits,
-            defaults,
-        };
-        Ok(Seed { makeup, layers, checkpoint: None, workdir: None, history: None })
+        let makeup = Makeup { kind, image: name, image_digest, stacked, layers, limits, defaults };
+        Ok(Seed { makeup, layers: open, checkpoint: None, workdir: None, history: None })
     }
 
     /// Makes and lists a new sandbox.
@@ -244,7 +241,7 @@ impl Sandboxes {
         Ok(Running::new(self.factory.create(blueprint).await?, &makeup, layers))
     }
 
-    fn demand(&self, kind: Kind, limits: api::Limits) -> Result<Demand> {
+    pub(super) fn demand(&self, kind: Kind, limits: api::Limits) -> Result<Demand> {
         Ok(Demand { limit: limits.memory.0, footprint: self.factory.check(kind, limits)?.0 })
     }
 
@@ -264,7 +261,7 @@ impl Sandboxes {
     }
 }
 
-fn gone() -> Error {
+pub fn gone() -> Error {
     Error::platform("the client has gone")
 }
 

@@ -14,6 +14,9 @@ pub struct Defaults {
     user: Option<String>,
     /// Absolute.
     pub workdir: Option<String>,
+    /// The rest of the image's configuration, which only a commit needs.
+    #[serde(default)]
+    rest: ImageConfig,
 }
 
 impl Defaults {
@@ -23,6 +26,17 @@ impl Defaults {
             env: pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect(),
             user: image.user.clone(),
             workdir: image.workdir.as_ref().map(|path| below("/", path)),
+            rest: ImageConfig { env: Vec::new(), user: None, workdir: None, ..image.clone() },
+        }
+    }
+
+    /// The configuration of an image whose sandboxes would have these.
+    pub fn as_config(&self) -> ImageConfig {
+        ImageConfig {
+            env: self.env.iter().map(|(name, value)| format!("{name}={value}")).collect(),
+            user: self.user.clone(),
+            workdir: self.workdir.clone(),
+            ..self.rest.clone()
         }
     }
 

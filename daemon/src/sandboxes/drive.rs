@@ -9,7 +9,7 @@ use dsec_guest::Guest;
 use dsec_guest::agent::{self, Exec};
 use dsec_protocol::api::{Key, Request, Response};
 use dsec_protocol::mux::{self, Event, Events, InputWriter, Stream};
-use dsec_protocol::{Command, Control, Error, Progress, Result};
+use dsec_protocol::{Command, Control, Error, Exit, Outcome, Progress, Result};
 use tokio::time::Instant;
 use tokio_util::sync::DropGuard;
 
@@ -22,6 +22,9 @@ const SILENCE_PATIENCE: Duration = Duration::from_secs(60);
 
 /// The least time between two looks at a frozen guest.
 const RECHECK: Duration = Duration::from_secs(10);
+
+/// How much of a wait for the store may be on its way to the agent at any time.
+const WAIT_SLACK: Duration = Duration::from_millis(100);
 
 /// An agent has had all input but for the last so many bytes: more than a writer's lead and a window.
 const INPUT_IN_FLIGHT: u64 = 2 << 20;
@@ -173,6 +176,7 @@ impl Driver {
         mut events: Events<agent::Response>,
     ) -> Result<Option<Response>> {
         let Recorded { journal, call } = &self.recorded;
+        let waited_before = self.guest.time_waited();
         // A session's command may first have to wait for others.
         let mut left =
             command.timeout_ms.filter(|_| command.session.is_none()).map(Duration::from_millis);
@@ -190,6 +194,7 @@ impl Driver {
                 Event::Output(Stream::Stderr, bytes) => (Stream::Stderr, bytes),
                 Event::Output(_, bytes) => (Stream::Stdout, bytes),
                 Event::Done(Ok(agent::Response::Exit(exit))) => {
+                    check_timeout(&exit, self.guest.time_waited() - waited_before)?;
                     return Ok(Some(Response::Exit(exit)));
                 }
                 Event::Done(Ok(_)) => return Err(agent_fault("did not say how the command ended")),
@@ -206,15 +211,27 @@ impl Driver {
     }
 }
 
-/// Waits for `event`, and takes the wait from `left`. Time for which `guest` is frozen is free.
+/// An agent learns of waits for the store a moment late, or much later if its machine has stood
+/// still through one. A timeout that it has declared meanwhile is not the command's doing.
+fn check_timeout(exit: &Exit, waited: Duration) -> Result<()> {
+    let allowed_for = Duration::from_micros(exit.stalled_us);
+    if exit.outcome != Outcome::TimedOut || waited <= allowed_for + WAIT_SLACK {
+        return Ok(());
+    }
+    let message = format!("the command ran out of time after waiting {waited:.1?} for the store");
+    Err(Error::platform(message).with_progress(Progress::Unknown))
+}
+
+/// Waits for `event`, and takes the wait from `left`. Time for which `guest` is frozen, or waits for
+/// the store, is free.
 async fn within<T>(
     left: &mut Duration,
     guest: &Guest,
     event: impl Future<Output = T>,
 ) -> Option<T> {
-    let (began, frozen_before, mut event) = (Instant::now(), guest.time_frozen(), pin!(event));
-    let waited =
-        || began.elapsed().saturating_sub(guest.time_frozen().saturating_sub(frozen_before));
+    let stalled = || guest.time_frozen() + guest.time_waited();
+    let (began, stalled_before, mut event) = (Instant::now(), stalled(), pin!(event));
+    let waited = || began.elapsed().saturating_sub(stalled().saturating_sub(stalled_before));
     while let Some(patience) = left.saturating_add(SILENCE_PATIENCE).checked_sub(waited()) {
         if let Ok(event) = tokio::time::timeout(patience.max(RECHECK), &mut event).await {
             *left = left.saturating_sub(waited());

@@ -11,6 +11,8 @@
 //! - `create`, `fork`, `adopt`, `removal`: how a sandbox comes to be listed, and ceases to be.
 //! - `drive`, `keys`: running its commands, and finding earlier calls.
 //! - `snapshots`, `pause`: saving one, and going on from what was saved.
+//! - `shared`: snapshots as other hosts see them.
+//! - `scratch`: what builds and commits need of sandboxes.
 //! - `sandbox`, `record`, `defaults`: one sandbox, in memory and on disk.
 
 mod adopt;
@@ -23,13 +25,15 @@ mod pause;
 mod record;
 mod removal;
 mod sandbox;
+mod scratch;
+mod shared;
 mod snapshots;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-pub use create::check_job;
+pub use create::{check_job, gone};
 use dsec_guest::{Factory, Guest};
 use dsec_protocol::{Error, ErrorCode, Result, SandboxId, api};
 pub use sandbox::{Recorded, Running, Sandbox};
@@ -56,7 +60,7 @@ type Turn = (TaskTrackerToken, OwnedSemaphorePermit);
 pub struct Sandboxes {
     home: Home,
     factory: Arc<Factory>,
-    images: Images,
+    images: Arc<Images>,
     gate: Arc<Gate>,
     records: Records<SandboxRecord>,
     all: Mutex<HashMap<SandboxId, Entry>>,
@@ -251,6 +255,6 @@ fn unknown(id: &SandboxId) -> Error {
     Error::new(ErrorCode::NotFound, format!("there is no sandbox {id}; `dsec ls` lists them"))
 }
 
-fn stopping() -> Error {
+pub fn stopping() -> Error {
     Error::new(ErrorCode::Unavailable, "the daemon is stopping; try again")
 }

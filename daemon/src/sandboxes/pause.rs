@@ -116,7 +116,7 @@ impl Sandboxes {
         let _changing = sandbox.changing.write().await;
         let own = sandbox.status().record.makeup.clone();
         let rollbacks = sandbox.history().0 + 1;
-        if (own.kind, &own.image_digest) != (seed.makeup.kind, &seed.makeup.image_digest) {
+        if !own.has_same_start(&seed.makeup) {
             return Err(Error::invalid(format!(
                 "snapshot {snapshot} is of another kind or image than sandbox {id}; use `dsec create --from`"
             )));

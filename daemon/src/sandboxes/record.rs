@@ -25,6 +25,12 @@ pub struct Makeup {
 }
 
 impl Makeup {
+    /// Whether both are of one kind, on one image, with the same layers stacked on it.
+    pub fn has_same_start(&self, other: &Self) -> bool {
+        (self.kind, &self.image_digest, &self.layers)
+            == (other.kind, &other.image_digest, &other.layers)
+    }
+
     /// The most that its files can hold, apart from holes and hard links.
     pub fn capacity(&self) -> ByteSize {
         let image: u64 = self.layers.iter().map(|layer| layer.size).sum();
@@ -106,6 +112,9 @@ pub struct SnapshotRecord {
     pub makeup: Makeup,
     /// That of the call that took it.
     pub key: Option<String>,
+    /// Whether it was put into the shared store, where any host may remove it.
+    #[serde(default)]
+    pub is_shared: bool,
 }
 
 #[cfg(test)]

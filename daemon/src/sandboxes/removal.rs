@@ -55,8 +55,10 @@ impl Sandboxes {
             .for_each(|sandbox| self.remove(sandbox, Some(reason), Remains::Journal));
         let mut snapshots = self.list_snapshots();
         snapshots.retain(|it| it.name.is_none() && it.job.as_deref() == Some(job));
-        snapshots.iter().for_each(|snapshot| drop(self.remove_snapshot(&snapshot.id)));
-        Ok(())
+        snapshots.iter().try_for_each(|snapshot| match self.remove_snapshot(&snapshot.id) {
+            Err(error) if error.code == ErrorCode::NotFound => Ok(()),
+            removed => removed,
+        })
     }
 
     /// Kills the sandbox now, and frees what it held in the background. A `reason` says why, if its

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use dsec_guest::{Guest, OpenLayer, blocking, capabilities};
+use dsec_guest::{Afterwards, Guest, OpenLayer, blocking, capabilities};
 use dsec_protocol::api::{self, Key, Request, State};
 use dsec_protocol::{Error, Result, SandboxId};
 use tokio::sync::{Notify, RwLock, RwLockReadGuard};
@@ -200,6 +200,23 @@ impl Sandbox {
                  only its files; end them first, or pass --files-only",
                 self.id, running.makeup.kind
             ))),
+        }
+    }
+
+    /// Its guest, and how to leave that after a save. `None` if it is paused and has none.
+    pub(super) fn guest_to_save(&self) -> Result<Option<(Running, Afterwards)>> {
+        let status = self.status();
+        match &status.life {
+            Life::Running(running) if running.layers.is_empty() => Err(Error::platform(format!(
+                "the image of sandbox {} is missing from the store; import it again, and restart the daemon",
+                self.id
+            ))),
+            Life::Running(running) if status.is_frozen() => {
+                Ok(Some((running.clone(), Afterwards::StayFrozen)))
+            }
+            Life::Running(running) => Ok(Some((running.clone(), Afterwards::GoOn))),
+            Life::Paused => Ok(None),
+            Life::Over(error) => Err(error.clone()),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use dsec_guest::{Afterwards, Checkpoint, blocking, capabilities};
+use dsec_guest::{Afterwards, Checkpoint, IntoCallError, blocking, capabilities};
 use dsec_protocol::api::{self, Key};
 use dsec_protocol::{Error, ErrorCode, Result};
 use tokio::sync::RwLockWriteGuard;
@@ -11,7 +11,7 @@ use tokio::sync::RwLockWriteGuard;
 use super::Sandboxes;
 use super::create::Seed;
 use super::record::{Makeup, SnapshotRecord};
-use super::sandbox::{Life, Running, Sandbox};
+use super::sandbox::{Running, Sandbox};
 use crate::journal::Owner;
 use crate::lock;
 use crate::records::now_ms;
@@ -33,7 +33,13 @@ impl Sandboxes {
         {
             return Ok(taken.snapshot.clone());
         }
-        check_name(&lock(&self.snapshots), name.as_deref())?;
+        if let Some(name) = name.clone() {
+            api::check_label("a snapshot's name", &name, MAX_NAME)?;
+            let sandboxes = self.clone();
+            let check =
+                move || sandboxes.find_snapshot(&name)?.map_or(Ok(()), |_| Err(taken(&name)));
+            blocking(check).await?;
+        }
         let (_turn, changing) = self.turn_to_save(sandbox).await?;
         let (Seed { makeup, history, .. }, checkpoint) =
             self.seed_from_sandbox(sandbox, changing, true).await?;
@@ -60,14 +66,27 @@ impl Sandboxes {
             let save = || {
                 sandboxes.factory.checkpoints().persist(&checkpoint)?;
                 history.iter().try_for_each(|history| sandboxes.shelf.save(id, history))?;
-                let record = SnapshotRecord { snapshot: snapshot.clone(), makeup, key };
-                records.save(id, &record)?;
-                let listed = records.flush(id).and_then(|()| {
-                    let mut snapshots = lock(&sandboxes.snapshots);
-                    check_name(&snapshots, snapshot.name.as_deref())?;
-                    Ok(snapshots.insert(id.to_owned(), record))
-                });
-                listed.inspect_err(|_| records.delete(id))
+                let is_shared = sandboxes.images.store.shared_url().is_some();
+                let record = SnapshotRecord { snapshot: snapshot.clone(), makeup, key, is_shared };
+                if is_shared {
+                    sandboxes.share(&record, &checkpoint)?;
+                }
+                let listed =
+                    records.save(id, &record).and_then(|()| records.flush(id)).and_then(|()| {
+                        let mut snapshots = lock(&sandboxes.snapshots);
+                        match snapshot
+                            .name
+                            .as_deref()
+                            .filter(|it| resolve(&snapshots, it).is_some())
+                        {
+                            Some(name) => Err(taken(name)),
+                            None => Ok(snapshots.insert(id.to_owned(), record)),
+                        }
+                    });
+                listed.inspect_err(|_| {
+                    records.delete(id);
+                    let _ = sandboxes.unshare(&snapshot);
+                })
             };
             save().inspect_err(|_| sandboxes.shelf.remove(Owner::Snapshot(id)))?;
             Ok(snapshot)
@@ -75,7 +94,7 @@ impl Sandboxes {
         .await
     }
 
-    /// Oldest first.
+    /// Those that were taken on this host, oldest first.
     pub fn list_snapshots(&self) -> Vec<api::Snapshot> {
         let mut listed: Vec<_> =
             lock(&self.snapshots).values().map(|it| it.snapshot.clone()).collect();
@@ -83,15 +102,42 @@ impl Sandboxes {
         listed
     }
 
-    /// Forgets a snapshot. What was made from it goes on.
-    pub fn remove_snapshot(&self, id: &str) -> Result<()> {
-        let mut snapshots = lock(&self.snapshots);
-        let id = resolve(&snapshots, id)?.snapshot.id.clone();
-        snapshots.remove(&id);
-        self.snapshot_records.delete(&id);
-        self.shelf.remove(Owner::Snapshot(&id));
-        self.litter.notify_one();
+    /// Forgets a snapshot, on all hosts. What was made from it goes on. This blocks.
+    pub fn remove_snapshot(&self, wanted: &str) -> Result<()> {
+        let record = self.find_snapshot(wanted)?.ok_or_else(|| unknown(wanted))?;
+        if record.is_shared {
+            self.unshare(&record.snapshot)?;
+        }
+        self.forget_snapshot(&record.snapshot.id);
         Ok(())
+    }
+
+    /// Removes this host's own record, if it has one.
+    pub(super) fn forget_snapshot(&self, id: &str) {
+        if lock(&self.snapshots).remove(id).is_some() {
+            self.snapshot_records.delete(id);
+            self.shelf.remove(Owner::Snapshot(id));
+            self.litter.notify_one();
+        }
+    }
+
+    /// The snapshot with this id or name, on any host. This blocks.
+    fn find_snapshot(&self, wanted: &str) -> Result<Option<SnapshotRecord>> {
+        let own = resolve(&lock(&self.snapshots), wanted).cloned();
+        // Another host may have given the name to another snapshot.
+        if own.as_ref().is_some_and(|own| !own.is_shared || own.snapshot.id == wanted)
+            || self.images.store.shared_url().is_none()
+        {
+            return Ok(own);
+        }
+        let shared = self.find_shared(wanted)?;
+        let id = |record: &SnapshotRecord| record.snapshot.id.clone();
+        if let Some(stale) =
+            own.as_ref().map(id).filter(|own| Some(own) != shared.as_ref().map(id).as_ref())
+        {
+            self.forget_if_unshared(&stale)?;
+        }
+        Ok(shared)
     }
 
     /// Frees the checkpoints and layers that no snapshot or sandbox needs.
@@ -104,17 +150,28 @@ impl Sandboxes {
                 listed.extend(lock(&sandboxes.snapshots).keys().cloned());
                 listed
             })?;
-            sandboxes.images.layers.release_unused()
+            sandboxes.images.release_unused().or_fail()
         });
         if let Err(error) = swept.await {
             tracing::warn!(%error, "cannot free unused snapshots");
         }
     }
 
-    pub(super) async fn seed_from_snapshot(&self, id: &str) -> Result<Seed> {
-        let SnapshotRecord { snapshot, makeup, .. } = resolve(&lock(&self.snapshots), id)?.clone();
-        let history = Some(self.shelf.history_of(&snapshot.id)?);
-        Ok(Seed { history, ..self.seed_from_store(snapshot.id, makeup).await?.0 })
+    pub(super) async fn seed_from_snapshot(self: &Arc<Self>, wanted: &str) -> Result<Seed> {
+        let (sandboxes, wanted) = (self.clone(), wanted.to_owned());
+        blocking(move || {
+            let SnapshotRecord { snapshot, makeup, .. } =
+                sandboxes.find_snapshot(&wanted)?.ok_or_else(|| unknown(&wanted))?;
+            let is_own = lock(&sandboxes.snapshots).contains_key(&snapshot.id);
+            let checkpoint = match is_own {
+                true => sandboxes.factory.checkpoints().open(&snapshot.id)?,
+                false => sandboxes.open_shared(&snapshot.id)?.ok_or_else(|| unknown(&wanted))?,
+            };
+            let history = Some(sandboxes.shelf.history_of(&snapshot.id)?);
+            let layers = sandboxes.factory.open_layers(&makeup.layers)?;
+            Ok(Seed { history, ..Seed::from_checkpoint(checkpoint, makeup, layers) })
+        })
+        .await
     }
 
     pub(super) async fn seed_from_store(
@@ -122,10 +179,10 @@ impl Sandboxes {
         checkpoint: String,
         makeup: Makeup,
     ) -> Result<(Seed, Checkpoint)> {
-        let (factory, images) = (self.factory.clone(), self.images.clone());
+        let factory = self.factory.clone();
         blocking(move || {
             let checkpoint = factory.checkpoints().open(&checkpoint)?;
-            let layers = images.layers.open(&makeup.layers)?;
+            let layers = factory.open_layers(&makeup.layers)?;
             Ok((Seed::from_checkpoint(checkpoint.clone(), makeup, layers), checkpoint))
         })
         .await
@@ -141,29 +198,19 @@ impl Sandboxes {
         if !files_only {
             sandbox.refuse_to_lose_processes("its forks would start without them").await?;
         }
-        let (life, makeup, afterwards) = {
-            let status = sandbox.status();
-            let afterwards =
-                if status.is_frozen() { Afterwards::StayFrozen } else { Afterwards::GoOn };
-            (status.life.clone(), status.record.makeup.clone(), afterwards)
-        };
-        let (seed, checkpoint) = match life {
-            Life::Running(running) if running.layers.is_empty() => Err(Error::platform(format!(
-                "the image of sandbox {} is missing from the store; import it again, and restart the daemon",
-                sandbox.id
-            ))),
-            Life::Running(running) => {
+        let makeup = sandbox.status().record.makeup.clone();
+        let (seed, checkpoint) = match sandbox.guest_to_save()? {
+            Some((running, afterwards)) => {
                 let checkpoint = self.checkpoint(&running, afterwards).await?;
                 Ok((
                     Seed::from_checkpoint(checkpoint.clone(), makeup, running.layers.to_vec()),
                     checkpoint,
                 ))
             }
-            Life::Paused => {
+            None => {
                 let paused_in = sandbox.recorded_checkpoint().unwrap_or_default();
                 self.seed_from_store(paused_in, makeup).await
             }
-            Life::Over(error) => Err(error),
         }?;
         Ok((Seed { history: Some(sandbox.journal().mark()), ..seed }, checkpoint))
     }
@@ -173,7 +220,7 @@ impl Sandboxes {
         running: &Running,
         afterwards: Afterwards,
     ) -> Result<Checkpoint> {
-        let layers = running.makeup.layers.iter().map(|layer| layer.digest).collect();
+        let layers = dsec_layerfs::blobs_of(&running.makeup.layers);
         running.guest.checkpoint(layers, self.factory.checkpoints().clone(), afterwards).await
     }
 }
@@ -182,23 +229,18 @@ impl Sandboxes {
 fn resolve<'a>(
     snapshots: &'a BTreeMap<String, SnapshotRecord>,
     wanted: &str,
-) -> Result<&'a SnapshotRecord> {
+) -> Option<&'a SnapshotRecord> {
     let named = || snapshots.values().find(|it| it.snapshot.name.as_deref() == Some(wanted));
-    snapshots.get(wanted).or_else(named).ok_or_else(|| {
-        Error::new(
-            ErrorCode::NotFound,
-            format!("there is no snapshot {wanted:?}; `dsec snapshot ls` lists them"),
-        )
-    })
+    snapshots.get(wanted).or_else(named)
 }
 
-fn check_name(snapshots: &BTreeMap<String, SnapshotRecord>, name: Option<&str>) -> Result<()> {
-    let Some(name) = name else { return Ok(()) };
-    api::check_label("a snapshot's name", name, MAX_NAME)?;
-    if resolve(snapshots, name).is_ok() {
-        return Err(Error::invalid(format!(
-            "there is a snapshot {name:?} already; remove it, or choose another name"
-        )));
-    }
-    Ok(())
+fn unknown(wanted: &str) -> Error {
+    let message = format!("there is no snapshot {wanted:?}; `dsec snapshot ls` lists them");
+    Error::new(ErrorCode::NotFound, message)
+}
+
+fn taken(name: &str) -> Error {
+    Error::invalid(format!(
+        "there is a snapshot {name:?} already; remove it, or choose another name"
+    ))
 }

@@ -73,10 +73,11 @@ impl Assembler {
         Pending(result)
     }
 
-    /// Unmounts `layers`, and waits for that.
-    pub fn forget(&self, layers: Vec<Digest>) {
+    /// Unmounts `layers`, or else all, and waits for that.
+    pub fn forget(&self, layers: Option<Vec<Digest>>) {
         let (done, result) = mpsc::channel();
         let _ = self.0.send(Box::new(move |workshop| {
+            let layers = layers.unwrap_or_else(|| workshop.mounted.keys().copied().collect());
             layers.iter().for_each(|layer| workshop.unmount_layer(layer));
             let _ = done.send(Ok(()));
         }));
@@ -122,8 +123,8 @@ fn copy_attributes(from: &str, to: &str) -> io::Result<()> {
 
 #[derive(Default)]
 struct Workshop {
-    /// Each layer that is mounted at `/DIGEST`, and when it was last used.
-    mounted: HashMap<Digest, u64>,
+    /// Each layer that is mounted at `/DIGEST`, when it was last used, and which server it needs.
+    mounted: HashMap<Digest, (u64, Option<u64>)>,
     uses: u64,
 }
 
@@ -137,8 +138,9 @@ impl Workshop {
     ) -> io::Result<OwnedFd> {
         attach(detached("tmpfs", &[], MountAttrFlags::empty())?, BENCH)?;
         chdir(BENCH)?;
-        for (index, OpenLayer { digest, file }) in layers.iter().enumerate() {
-            self.mount_layer(digest, file).cannot(format_args!("use layer {digest}"))?;
+        for (index, layer) in layers.iter().enumerate() {
+            let digest = layer.digest;
+            self.mount_layer(layer).cannot(format_args!("use layer {digest}"))?;
             let layer = clone_mount(&format!("/{digest}"))?;
             sys::map_ids(&layer, user_namespace).cannot("map a layer's owners")?;
             place(layer, &index.to_string())?;
@@ -153,8 +155,11 @@ impl Workshop {
         clone_mount("root")
     }
 
-    fn mount_layer(&mut self, digest: &Digest, file: &File) -> io::Result<()> {
-        if !self.mounted.contains_key(digest) {
+    fn mount_layer(&mut self, layer: &OpenLayer) -> io::Result<()> {
+        let (digest, file) = (&layer.digest, &layer.file);
+        let server = layer.server.as_ref().map(|server| server.instance());
+        if self.mounted.get(digest).is_none_or(|(_, needed)| *needed != server) {
+            self.unmount_layer(digest);
             let mount = |source: String| {
                 detached(
                     "erofs",
@@ -170,7 +175,7 @@ impl Workshop {
             place(layer, &format!("/{digest}"))?;
         }
         self.uses += 1;
-        self.mounted.insert(*digest, self.uses);
+        self.mounted.insert(*digest, (self.uses, server));
         if self.mounted.len() > MAX_MOUNTED_LAYERS
             && let Some((&coldest, _)) = self.mounted.iter().min_by_key(|(_, used)| **used)
         {

@@ -62,6 +62,14 @@ impl Body for Container {
         start().or_fail().map(|()| None)
     }
 
+    fn own_layer(&self) -> Option<&OpenLayer> {
+        self.changes.as_ref()
+    }
+
+    fn sees_failed_reads(&self) -> bool {
+        false
+    }
+
     fn origin(&self) -> Option<String> {
         self.lineage
             .base

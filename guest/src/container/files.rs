@@ -1,10 +1,6 @@
 //! A container's checkpoints, which hold its files: one layer of all that it has changed.
 
-use std::collections::HashMap;
-use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use dsec_agent::context::Context;
 use dsec_agent::rootfs;
@@ -19,7 +15,7 @@ use super::loop_device::LoopNumber;
 use crate::cell::Cell;
 use crate::checkpoint::{Checkpoint, Checkpoints};
 use crate::origin::Origin;
-use crate::{IntoCallError, OpenLayer, lock, sys};
+use crate::{IntoCallError, sys};
 
 /// What a container's next checkpoint builds on.
 pub struct Lineage {
@@ -98,47 +94,4 @@ fn index(snapshot: &Snapshot, store: &Store) -> Result<Index> {
     }
     let mut layer = DiskReader::new(snapshot, store);
     Index::read(|offset, into| layer.read_at(offset, into)).or_fail()
-}
-
-/// Checkpoints as unnamed files, which is how the kernel wants a layer. All containers that are
-/// restored from one mount the same file, and so share its cached pages.
-pub struct Unpacked {
-    store: Store,
-    directory: PathBuf,
-    files: Mutex<HashMap<Digest, Slot>>,
-}
-
-/// Locked while its file is being made.
-type Slot = Arc<Mutex<Option<Arc<File>>>>;
-
-impl Unpacked {
-    pub fn new(store: Store, directory: PathBuf) -> Self {
-        Self { store, directory, files: Mutex::default() }
-    }
-
-    pub fn layer(&self, snapshot: &Snapshot) -> Result<OpenLayer> {
-        let digest = snapshot.digest();
-        let slot = lock(&self.files).entry(digest).or_default().clone();
-        let mut slot = lock(&slot);
-        let file = match &*slot {
-            Some(file) => file,
-            None => slot.insert(Arc::new(self.unpack(snapshot)?)),
-        };
-        Ok(OpenLayer { digest, file: file.clone() })
-    }
-
-    fn unpack(&self, snapshot: &Snapshot) -> Result<File> {
-        let file = tempfile::tempfile_in(&self.directory).cannot("unpack a snapshot").or_fail()?;
-        DiskReader::new(snapshot, &self.store).copy_to(&file).or_fail()?;
-        File::open(format!("/proc/self/fd/{}", file.as_raw_fd())).or_fail()
-    }
-
-    /// Lets go of those that no container was restored from, and names them.
-    pub fn release_unused(&self) -> Vec<Digest> {
-        let is_unused = |_: &Digest, slot: &mut Slot| {
-            Arc::strong_count(slot) == 1
-                && lock(slot).as_ref().is_none_or(|file| Arc::strong_count(file) == 1)
-        };
-        lock(&self.files).extract_if(is_unused).map(|(digest, _)| digest).collect()
-    }
 }

@@ -10,6 +10,7 @@ mod files;
 mod init;
 mod loop_device;
 mod seccomp;
+mod unpacked;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -30,13 +31,15 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use self::assembler::Assembler;
 use self::body::{Container, Waiting};
-use self::files::{Lineage, Unpacked};
+use self::files::Lineage;
 use self::loop_device::LoopDevice;
+use self::unpacked::Unpacked;
 use crate::backend::{Backend, Body};
 use crate::cell::{AGENT_SOCKET, Cell, Cells};
 use crate::checkpoint::{Checkpoint, Checkpoints};
 use crate::disks::BlankDisks;
 use crate::jail::Role;
+use crate::lazy::LayerServer;
 use crate::{AGENT, Handle, IntoCallError, OpenLayer, doctor};
 
 /// The host's ids that containers use, within the range that systemd sets aside for the purpose.
@@ -59,13 +62,18 @@ pub struct Shared {
 }
 
 impl Containers {
-    pub fn open(cells: &Cells, checkpoints: Arc<Checkpoints>) -> Result<Self> {
+    pub fn open(
+        cells: &Cells,
+        checkpoints: Arc<Checkpoints>,
+        layer_server: Arc<LayerServer>,
+    ) -> Result<Self> {
         doctor::require(doctor::container_checks())?;
         let allowed = sched_getaffinity(None).cannot("list the host's CPUs").or_fail()?;
         let cpus = (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect();
         let shared = Shared { assembler: Assembler::start().or_fail()?, cpus, dealt: 0.into() };
         let agent = sealed_agent().cannot("keep the agent in memory").or_fail()?;
-        let unpacked = Unpacked::new(checkpoints.store().clone(), cells.directory.clone());
+        let unpacked =
+            Unpacked::new(checkpoints.store().clone(), cells.directory.clone(), layer_server);
         Ok(Self {
             agent,
             disks: BlankDisks::default(),
@@ -139,7 +147,7 @@ impl Backend for Containers {
         limits: Limits,
         checkpoint: &Checkpoint,
     ) -> Result<Box<dyn Body>> {
-        let changes = self.unpacked.layer(&checkpoint.0.snapshot)?;
+        let changes = self.unpacked.layer(&checkpoint.0)?;
         let disk = self.disks.make(limits.disk, &cell.directory)?;
         let lineage = Lineage::new(Ok(checkpoint.0.clone()));
         Ok(Box::new(self.spawn(cell, &disk, lineage, Some(changes)).or_fail()?))
@@ -155,11 +163,11 @@ impl Backend for Containers {
     }
 
     fn tidy(&self) {
-        self.forget_layers(&self.unpacked.release_unused());
+        self.forget_layers(Some(&self.unpacked.release_unused()));
     }
 
-    fn forget_layers(&self, layers: &[Digest]) {
-        self.shared.assembler.forget(layers.to_vec());
+    fn forget_layers(&self, layers: Option<&[Digest]>) {
+        self.shared.assembler.forget(layers.map(Vec::from));
     }
 }
 

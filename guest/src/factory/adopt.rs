@@ -10,6 +10,7 @@ use dsec_protocol::{Error, Progress, Result, SandboxId};
 use super::Factory;
 use crate::cell::AGENT_SOCKET;
 use crate::guest::Parts;
+use crate::lazy::Tether;
 use crate::{Guest, Handle, IntoCallError};
 
 impl Factory {
@@ -27,8 +28,9 @@ impl Factory {
         cell.find_process(handle.pid).or_fail()?;
         let agent = cell.connect(AGENT_SOCKET).or_fail()?;
         let body = self.backend(handle.kind)?.adopt(&cell, handle)?;
+        let tether = Tether::adopt(&cell, &self.layer_server);
         let parts = Parts { cell: ManuallyDrop::into_inner(cell), body };
-        Guest::new(handle.kind, sandbox.clone(), parts, agent)
+        Guest::new(handle.kind, sandbox.clone(), parts, agent, tether)
     }
 
     /// Removes whatever is left of the guest `id`, which has no [`Guest`]. This blocks.

@@ -1,12 +1,10 @@
 //! From a blueprint to a guest whose agent takes calls.
 
-use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dsec_agent::api::{MachineStart, Request, Start};
-use dsec_layerfs::Digest;
 use dsec_layerfs::disk::DISK_SIZES;
 use dsec_protocol::api::{Kind, Limits};
 use dsec_protocol::{ByteSize, Error, Progress, Result, SandboxId};
@@ -16,19 +14,11 @@ use crate::backend::Body;
 use crate::cell::{AGENT_SOCKET, Cell};
 use crate::checkpoint::Checkpoint;
 use crate::guest::Parts;
-use crate::{Guest, IntoCallError, blocking, lock};
+use crate::lazy::Tether;
+use crate::{Guest, IntoCallError, OpenLayer, blocking, lock};
 
 /// The kernel's own ceiling, less room for the agent.
 const MAX_PROCESSES: u32 = 4_000_000;
-
-/// A layer that stays readable whatever becomes of its image.
-#[derive(Debug, Clone)]
-pub struct OpenLayer {
-    /// Its name in the store.
-    pub digest: Digest,
-    /// Its content.
-    pub file: Arc<File>,
-}
 
 /// The guest to make.
 pub struct Blueprint {
@@ -91,15 +81,17 @@ impl Factory {
         let afresh = checkpoint.is_none();
         let shape = self.backend(kind)?.shape(limits);
         let factory = self.clone();
-        let (Spare(parts, agent), machine) = blocking(move || {
+        let (Spare(parts, agent), machine, tether) = blocking(move || {
             let mut spare = match &checkpoint {
                 Some(checkpoint) => factory
                     .occupy_cell(|cell| factory.backend(kind)?.restore(cell, limits, checkpoint))?,
                 None => factory.take_or_prepare(kind, shape)?,
             };
             let Parts { cell, body } = &mut spare.0;
+            let all: Vec<_> = layers.iter().chain(body.own_layer()).collect();
+            let tether = Tether::tie(cell, &all, body.sees_failed_reads())?;
             let machine = body.start(cell, layers, limits)?;
-            Ok((spare, machine))
+            Ok((spare, machine, tether))
         })
         .await?;
 
@@ -111,8 +103,9 @@ impl Factory {
             }
             machine => Request::Start(Start { hostname, workdir, machine, restored: !afresh }),
         };
-        let guest = Guest::new(kind, sandbox, parts, agent)?;
-        if let Err(error) = guest.tell(&request).await {
+        let guest = Guest::new(kind, sandbox, parts, agent, tether)?;
+        let started = guest.tell(&request).await;
+        if let Err(error) = guest.verify_layers().and(started) {
             guest.destroy(error.clone()).await;
             return Err(error.with_progress(Progress::NotStarted));
         }

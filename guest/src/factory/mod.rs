@@ -9,9 +9,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-pub use create::{Blueprint, OpenLayer};
+pub use create::Blueprint;
 use dsec_agent::context::Context;
-use dsec_layerfs::{Layer, Store};
+use dsec_layerfs::{Digest, Layer, Store};
 use dsec_protocol::api::{Kind, Limits};
 use dsec_protocol::{ByteSize, Error, ErrorCode, Result};
 use tokio::sync::RwLock;
@@ -21,10 +21,12 @@ use crate::backend::Backend;
 use crate::cell::Cells;
 use crate::checkpoint::Checkpoints;
 use crate::container::Containers;
+use crate::layers::OpenLayers;
+use crate::lazy::LayerServer;
 use crate::microvm::{self, MicroVms};
 use crate::single_flight::SingleFlight;
 use crate::spares::Spares;
-use crate::{IntoCallError, blocking, cgroup, lock};
+use crate::{IntoCallError, OpenLayer, blocking, cgroup, lock};
 
 /// The operator's choices.
 #[derive(Debug, Clone)]
@@ -37,7 +39,7 @@ pub struct Settings {
     pub layer_window: ByteSize,
     /// How many guests to keep prepared for each shape that was asked for lately.
     pub spares: usize,
-    /// Whether a cold restore loads the pages that earlier ones waited for.
+    /// Whether what earlier guests have waited for, of a snapshot or a shared layer, is loaded ahead.
     pub prefetch: bool,
 }
 
@@ -46,6 +48,8 @@ pub struct Factory {
     home: PathBuf,
     cells: Cells,
     checkpoints: Arc<Checkpoints>,
+    layers: OpenLayers,
+    layer_server: Arc<LayerServer>,
     backends: BTreeMap<Kind, Result<Box<dyn Backend>>>,
     spares: Mutex<Spares<(Kind, Limits), Spare>>,
     warming: SingleFlight<(Kind, Limits), Result<()>>,
@@ -61,10 +65,15 @@ impl Factory {
         let checkpoints =
             Arc::new(Checkpoints::recover(store.clone(), settings.home.join("spool"))?);
         let cells = Cells { directory, cgroup: cgroup::open_root(&settings.home).or_fail()? };
+        let layer_server = Arc::new(LayerServer::new(
+            settings.home.clone(),
+            store.shared_url(),
+            settings.prefetch,
+        ));
         let backends = BTreeMap::from([
             (
                 Kind::Container,
-                Containers::open(&cells, checkpoints.clone())
+                Containers::open(&cells, checkpoints.clone(), layer_server.clone())
                     .map(|it| Box::new(it) as Box<dyn Backend>),
             ),
             (
@@ -77,9 +86,11 @@ impl Factory {
             home: settings.home.clone(),
             cells,
             checkpoints,
+            layers: OpenLayers::new(store.clone(), layer_server.clone()),
+            layer_server,
             backends,
             spares: Mutex::new(Spares::new(settings.spares)),
-            warming: SingleFlight::new(),
+            warming: SingleFlight::default(),
             refilling: RwLock::new(()),
         }))
     }
@@ -124,10 +135,22 @@ impl Factory {
         self.available().map(|backend| backend.page_faults()).sum()
     }
 
+    /// Opens layers that something keeps in the store for now. Of a shared one it fetches the metadata.
+    /// This blocks.
+    pub fn open_layers(&self, layers: &[Layer]) -> Result<Vec<OpenLayer>> {
+        self.layers.open(layers)
+    }
+
     /// Lets go of the layers of an image that was removed, so that their disk space is freed.
-    pub fn forget_layers(&self, layers: &[Layer]) {
-        let digests: Vec<_> = layers.iter().map(|layer| layer.digest).collect();
-        self.available().for_each(|backend| backend.forget_layers(&digests));
+    pub fn forget_layers(&self, layers: &[Digest]) {
+        if !layers.is_empty() {
+            self.available().for_each(|backend| backend.forget_layers(Some(layers)));
+        }
+    }
+
+    /// The same for all layers. Guests lose none of theirs.
+    pub fn forget_all_layers(&self) {
+        self.available().for_each(|backend| backend.forget_layers(None));
     }
 
     /// Frees the spares and templates that were not used lately, and what no guest shares any more.
@@ -146,6 +169,7 @@ impl Factory {
             let spares = lock(&factory.spares).close();
             drop(spares);
             if fs::read_dir(&factory.cells.directory).or_fail()?.next().is_none() {
+                factory.layer_server.stop();
                 microvm::unmount_pools(&factory.home)?;
                 cgroup::close_root(&factory.cells.cgroup, &factory.home).or_fail()?;
             }

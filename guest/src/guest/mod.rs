@@ -1,5 +1,6 @@
 //! A running guest of any kind.
 
+mod changes;
 mod saving;
 
 use std::os::unix::net::UnixStream;
@@ -12,7 +13,7 @@ use dsec_protocol::mux::{Call, Caller};
 use dsec_protocol::{ByteSize, Error, Progress, Result, SandboxId};
 pub use saving::Afterwards;
 use serde::{Deserialize, Serialize};
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, watch};
 
 use self::saving::Freezes;
 use crate::backend::{Body, HealthCheck};
@@ -20,6 +21,7 @@ use crate::cell::Cell;
 use crate::checkpoint;
 use crate::container::LoopNumber;
 use crate::jail::Process;
+use crate::lazy::Tether;
 use crate::{IntoCallError, blocking, lock};
 
 /// How long an agent may take to enter its root: minutes, because hosts can be emulated and loaded.
@@ -61,6 +63,8 @@ pub struct Guest {
     sandbox: SandboxId,
     freezes: Mutex<Freezes>,
     health_check: HealthCheck,
+    tether: Option<Tether>,
+    waits: watch::Receiver<Duration>,
     agent: Caller<Request, Response>,
     process: Arc<Process>,
     parts: Arc<Mutex<Option<Parts>>>,
@@ -73,15 +77,20 @@ impl Guest {
         sandbox: SandboxId,
         parts: Parts,
         agent: UnixStream,
+        tether: Option<Tether>,
     ) -> Result<Self> {
         let process = parts.cell.process().or_fail()?.clone();
         let (id, origin) = (parts.cell.id.clone(), parts.body.origin());
+        let (agent, waits) = (call_agent(agent)?, parts.cell.waits.subscribe());
+        tokio::spawn(pass_on_waits(waits.clone(), agent.clone()));
         Ok(Self {
             handle: Handle { id, kind, pid: process.pid(), origin, device: parts.body.device() },
             sandbox,
             freezes: Mutex::default(),
             health_check: parts.body.health_check(),
-            agent: call_agent(agent)?,
+            tether,
+            waits,
+            agent,
             process,
             parts: Arc::new(Mutex::new(Some(parts))),
             ending: OnceCell::new(),
@@ -130,11 +139,13 @@ impl Guest {
     pub async fn ended(&self) -> Error {
         let silence = self.agent.closed().await;
         let (process, parts) = (self.process.clone(), self.parts.clone());
+        let failed_read = self.verify_layers().err();
         let diagnose = move || {
             let exit = process.await_exit(EXIT_PATIENCE);
             process.kill();
             let last_words = lock(&parts).as_mut().and_then(|parts| parts.body.last_words());
-            Ok(last_words
+            Ok(failed_read
+                .or(last_words)
                 .or_else(|| exit.map(|exit| Error::platform(format!("its process {exit}")))))
         };
         let explain =
@@ -144,10 +155,22 @@ impl Guest {
 
     /// Ends it if the host has damaged it, since no result of its could be trusted after that.
     pub fn verify(&self) -> Result<()> {
-        (self.health_check)().map_err(|cause| self.lost(cause)).inspect_err(|error| {
-            let _ = self.ending.set(error.clone());
-            self.process.kill();
-        })
+        self.verify_layers()
+            .and_then(|()| (self.health_check)())
+            .map_err(|cause| self.lost(cause))
+            .inspect_err(|error| {
+                let _ = self.ending.set(error.clone());
+                self.process.kill();
+            })
+    }
+
+    pub(crate) fn verify_layers(&self) -> Result<()> {
+        self.tether.as_ref().map_or(Ok(()), Tether::check)
+    }
+
+    /// For how long this daemon has seen it wait for the shared store, in all.
+    pub fn time_waited(&self) -> Duration {
+        *self.waits.borrow()
     }
 
     fn lost(&self, cause: Error) -> Error {
@@ -178,6 +201,16 @@ impl Guest {
     /// Gives it up without ending it, for the next daemon to adopt.
     pub fn leave_running(&self) {
         std::mem::forget(lock(&self.parts).take());
+    }
+}
+
+/// Keeps a guest's waits out of its commands' timeouts, until its cell is gone.
+async fn pass_on_waits(mut waits: watch::Receiver<Duration>, agent: Caller<Request, Response>) {
+    let mut told = *waits.borrow();
+    while waits.changed().await.is_ok() {
+        let total = *waits.borrow_and_update();
+        let _ = agent.call(&Request::Stalled { by: total - told }).await;
+        told = total;
     }
 }
 

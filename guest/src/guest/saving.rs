@@ -93,7 +93,7 @@ impl Guest {
         self.with_parts(|Parts { cell, body }| body.unsaved_processes(cell)).await
     }
 
-    async fn with_parts<T: Send + 'static>(
+    pub(super) async fn with_parts<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Parts) -> Result<T> + Send + 'static,
     ) -> Result<T> {

@@ -56,8 +56,7 @@ fn make_image(directory: &Path) -> Result<(Store, Layer)> {
 
 fn run_command(clone: &mut MicroVm, cell: &Cell, store: &Store, layer: Layer) -> Result<()> {
     let agent = call_agent(cell.connect(AGENT_SOCKET).or_fail()?)?;
-    let layers =
-        vec![OpenLayer { digest: layer.digest, file: store.layer_file(&layer).or_fail()?.into() }];
+    let layers = vec![OpenLayer::of_file(layer.digest, store.layer_file(&layer).or_fail()?, None)];
     let machine = clone.start(cell, layers, Limits::default())?;
     let calls = tokio::time::timeout(START_PATIENCE, async {
         agent

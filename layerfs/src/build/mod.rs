@@ -1,18 +1,21 @@
 //! Builds an image, layer by layer, from entries that come from any source.
 
-mod chunking;
-mod span_reader;
+mod layer;
 
-use std::io::Read;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-pub use span_reader::SpanReader;
+pub use layer::LayerBuilder;
 
 use crate::erofs::{Output, Writer};
-use crate::error::{Context, unreadable};
-use crate::inode::{Attributes, Kind};
+use crate::error::Context;
+use crate::image::{Descent, put_on_top};
 use crate::tree::Tree;
-use crate::{Error, Image, ImageConfig, ImageName, Layer, Result, Store, Transaction, limits};
+use crate::view::{SpanReader, View};
+use crate::{
+    Blob, CHUNK_SIZE, Digest, Error, Image, ImageConfig, ImageName, Layer, OpenImage, Result,
+    Store, Transaction, limits, parallel,
+};
 
 /// The caller's flag for giving up.
 #[derive(Clone, Copy)]
@@ -28,7 +31,10 @@ impl Cancel<'_> {
 pub struct ImageBuilder<'a> {
     transaction: Transaction,
     tree: Tree,
+    /// The layers that it started with, and a view whose lowest they are.
+    base: (Vec<Layer>, Option<&'a View>),
     layers: Vec<FinishedLayer>,
+    descents: Vec<Descent>,
     content_bytes: u64,
     cancel: Cancel<'a>,
 }
@@ -37,25 +43,55 @@ struct FinishedLayer {
     output: Output,
     /// Docker makes such layers for instructions that change no file.
     is_empty: bool,
+    /// What a registry calls the stack up to here.
+    source: Option<Digest>,
 }
 
 impl<'a> ImageBuilder<'a> {
     pub fn new(store: &Store, cancel: Cancel<'a>) -> Result<Self> {
-        let transaction = store.writer()?;
-        Ok(Self { transaction, tree: Tree::new(), layers: Vec::new(), content_bytes: 0, cancel })
+        Ok(Self {
+            transaction: store.writer()?,
+            tree: Tree::new(),
+            base: Default::default(),
+            layers: Vec::new(),
+            descents: Vec::new(),
+            content_bytes: 0,
+            cancel,
+        })
+    }
+
+    /// Starts with `layers`, which are retained, and are the lowest of `view`.
+    pub fn on(store: &Store, layers: &[Layer], view: &'a View, cancel: Cancel<'a>) -> Result<Self> {
+        Ok(Self {
+            tree: Tree::of(view, layers.len()),
+            base: (layers.to_vec(), Some(view)),
+            content_bytes: layers.iter().map(|layer| layer.size).sum(),
+            ..Self::new(store, cancel)?
+        })
     }
 
     /// Stacks a layer with the entries that `fill` adds.
     pub fn add_layer(&mut self, fill: impl FnOnce(&mut LayerBuilder) -> Result<()>) -> Result<()> {
-        limits::check(self.layers.len() + 1, limits::LAYERS, "layers in an image")?;
-        let path = self.transaction.scratch_dir().join(format!("layer-{}", self.layers.len()));
-        let mut layer = LayerBuilder { writer: Writer::create(path)?, image: self };
+        let position = self.base.0.len() + self.layers.len();
+        limits::check(position + 1, limits::LAYERS, "layers in an image")?;
+        let path = self.transaction.scratch_dir().join(format!("layer-{position}"));
+        let mut layer = LayerBuilder::new(self, Writer::create(path)?);
         fill(&mut layer)?;
-        let writer = layer.writer;
+        let writer = layer.into_writer();
         let inodes = self.tree.take_layer();
         let output = writer.finish(&inodes)?;
-        self.layers.push(FinishedLayer { output, is_empty: inodes.len() == 1 });
+        self.layers.push(FinishedLayer { output, is_empty: inodes.len() == 1, source: None });
         Ok(())
+    }
+
+    /// Notes what a registry calls the stack so far.
+    pub fn descend_from(&mut self, source: Digest) {
+        self.layers.last_mut().into_iter().for_each(|layer| layer.source = Some(source));
+    }
+
+    /// The same for the stacks that it started with.
+    pub fn inherit(&mut self, descents: Vec<Descent>) {
+        self.descents = descents;
     }
 
     pub fn is_empty(&self) -> bool {
@@ -69,77 +105,38 @@ impl<'a> ImageBuilder<'a> {
     }
 
     /// Puts the image into the store, in place of any other of that name.
-    pub fn commit(mut self, name: &ImageName, config: ImageConfig) -> Result<Image> {
-        if self.layers.is_empty() {
+    pub fn commit(mut self, name: &ImageName, config: ImageConfig) -> Result<OpenImage> {
+        if self.layers.is_empty() && self.base.0.is_empty() {
             self.add_layer(|_| Ok(()))?;
         }
-        let mut layers: Vec<Layer> = Vec::new();
-        for (position, FinishedLayer { output, is_empty }) in self.layers.iter().enumerate() {
-            if *is_empty && position > 0 {
-                continue;
+        let Self { transaction, base: (mut layers, _), mut descents, cancel, .. } = self;
+        for FinishedLayer { output, is_empty, source } in &self.layers {
+            if !is_empty || layers.is_empty() {
+                let (below, layer) = (layers.len(), store_layer(&transaction, output, cancel)?);
+                put_on_top(&mut layers, layer);
+                // It has moved up, so the earlier stacks are no longer the lowest layers.
+                if layers.len() == below {
+                    descents.clear();
+                }
             }
-            let blob = chunking::add_chunks(&self.transaction, output, self.cancel)?;
-            let layer = Layer { digest: self.transaction.add_blob(&blob)?, size: blob.size };
-            self.transaction.add_layer_file(layer.digest, &output.path)?;
-            // overlayfs refuses a layer twice, and the upper copy covers all that the lower does.
-            layers.retain(|lower| *lower != layer);
-            layers.push(layer);
+            descents.extend(source.map(|source| Descent { source, layers: layers.len() }));
         }
-        self.cancel.check()?;
-        let image = Image::new(name.clone(), layers, config);
-        self.transaction.commit(&image).map(|()| image)
-    }
-}
-
-/// Takes the entries of one layer, with the meaning that they have in an OCI layer.
-pub struct LayerBuilder<'i, 'a> {
-    image: &'i mut ImageBuilder<'a>,
-    writer: Writer,
-}
-
-impl LayerBuilder<'_, '_> {
-    /// Adds anything but a regular file or a hard link.
-    pub fn add(&mut self, path: &[u8], kind: Kind, attributes: Attributes) -> Result<()> {
-        self.cancel().check()?;
-        self.image.tree.add(path, kind, attributes)
-    }
-
-    pub fn add_file(
-        &mut self,
-        path: &[u8],
-        attributes: Attributes,
-        size: u64,
-        mut content: impl Read,
-    ) -> Result<()> {
-        count_content(&mut self.image.content_bytes, size)?;
-        let cancel = self.image.cancel;
-        let span = self.writer.append(size, |piece| {
-            cancel.check()?;
-            content.read_exact(piece).map_err(unreadable)
-        })?;
-        self.add(path, Kind::File(span), attributes)
-    }
-
-    pub fn add_hard_link(&mut self, path: &[u8], target: &[u8]) -> Result<()> {
-        let ImageBuilder { tree, layers, content_bytes, cancel, .. } = &mut *self.image;
         cancel.check()?;
-        tree.link(path, target, |lower, span| {
-            count_content(content_bytes, span.size)?;
-            let Output { file, path, .. } = &layers[lower].output;
-            let mut content = SpanReader::new(file, span);
-            self.writer.append(span.size, |piece| {
-                cancel.check()?;
-                content.read_exact(piece).context("read", path)
-            })
-        })
-    }
-
-    pub fn cancel(&self) -> Cancel<'_> {
-        self.image.cancel
+        let mut image = Image::new(name.clone(), layers, config);
+        image.descents = descents;
+        transaction.commit_image(image)
     }
 }
 
-fn count_content(total: &mut u64, size: u64) -> Result<()> {
-    *total = total.saturating_add(size);
-    limits::check(*total, limits::CONTENT_BYTES, "bytes in an image")
+/// Hashes and compresses a finished layer, on several cores.
+pub fn store_layer(transaction: &Transaction, output: &Output, cancel: Cancel) -> Result<Layer> {
+    let extents = parallel::map(&output.chunks, parallel::cores(), |range| {
+        cancel.check()?;
+        let mut chunk = vec![0; usize::try_from(range.end - range.start).unwrap_or(CHUNK_SIZE)];
+        output.file.read_exact_at(&mut chunk, range.start).context("read", &output.path)?;
+        transaction.add_chunk(range.start, &chunk)
+    })?;
+    let blob = Blob { size: output.size, extents: extents.into_iter().flatten().collect() };
+    let layer = Layer { digest: transaction.add_blob(&blob)?, size: blob.size };
+    transaction.add_layer_file(layer.digest, &output.path).map(|()| layer)
 }

@@ -19,8 +19,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-pub use format::BLOCK;
-pub use read::{Listing, read};
+pub use format::{BLOCK, narrow};
+pub use read::{Listing, metadata_range, read};
 pub use xattr::is_storable as is_storable_xattr;
 
 use crate::blob::is_zero;

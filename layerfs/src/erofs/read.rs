@@ -1,6 +1,7 @@
 //! Reads back the inodes of a layer that this crate wrote.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use super::format::{BLOCK, INODE_SIZE, INODE_SLOT, SUPERBLOCK_OFFSET, field};
 use super::metadata::ROOT_NID;
@@ -15,14 +16,23 @@ pub struct Listing {
     pub metadata_offset: u64,
 }
 
-/// `read_at` fills a buffer from an offset of the layer.
+fn malformed() -> Error {
+    Error::Corrupt("a layer".into())
+}
+
+/// Where a layer has its metadata. `read_at` fills a buffer from an offset of the layer.
+pub fn metadata_range<E: From<Error>>(
+    read_at: impl FnOnce(u64, &mut [u8]) -> Result<(), E>,
+) -> Result<Range<u64>, E> {
+    let mut superblock = [0; 128];
+    read_at(SUPERBLOCK_OFFSET, &mut superblock)?;
+    Ok(format::metadata_range(&superblock).ok_or_else(malformed)?)
+}
+
 pub fn read<E: From<Error>>(
     mut read_at: impl FnMut(u64, &mut [u8]) -> Result<(), E>,
 ) -> Result<Listing, E> {
-    let malformed = || Error::Corrupt("a snapshot's layer".into());
-    let mut superblock = [0; 128];
-    read_at(SUPERBLOCK_OFFSET, &mut superblock)?;
-    let range = format::metadata_range(&superblock).ok_or_else(malformed)?;
+    let range = metadata_range(&mut read_at)?;
     let mut bytes = vec![0; format::narrow(range.end - range.start)?];
     read_at(range.start, &mut bytes)?;
     let inodes = Metadata { bytes: &bytes, start: range.start }.inodes().ok_or_else(malformed)?;

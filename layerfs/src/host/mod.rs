@@ -64,7 +64,7 @@ impl Store {
             let never = AtomicBool::new(false);
             let mut image = ImageBuilder::new(self, Cancel(&never))?;
             image.add_layer(pack)?;
-            image.commit(&name, config())
+            Ok(Image::clone(&*image.commit(&name, config())?))
         })
     }
 }

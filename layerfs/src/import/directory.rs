@@ -6,12 +6,12 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, StatxAttributes, StatxFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 
 use crate::build::LayerBuilder;
 use crate::error::Context;
-use crate::inode::{Attributes, Device, Kind, Name, Timestamp};
+use crate::inode::{Attributes, Kind, Name, Timestamp};
 use crate::{Error, Result};
 
 /// Linux's bound on both a list of xattr names and one value.
@@ -58,7 +58,7 @@ pub fn pack(source: &Path, store: &Path, layer: &mut LayerBuilder) -> Result<()>
 }
 
 /// Sorted, so that equal trees give equal layers.
-fn children(dir: &Path) -> Result<Vec<PathBuf>> {
+pub fn children(dir: &Path) -> Result<Vec<PathBuf>> {
     let paths = fs::read_dir(dir).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
     let mut paths: Vec<PathBuf> = paths.context("list", dir)?;
     paths.sort_unstable();
@@ -80,19 +80,11 @@ pub fn open(path: &Path) -> Result<File> {
 
 /// `None` for a socket, which means nothing without its server, and for a stray whiteout.
 pub fn special_kind(path: &Path, stat: &Metadata) -> Result<Option<Kind>> {
-    let device =
-        Device { major: rustix::fs::major(stat.rdev()), minor: rustix::fs::minor(stat.rdev()) };
-    let kind = match FileType::from_raw_mode(stat.mode()) {
-        FileType::Directory => Kind::Directory,
-        FileType::Symlink => {
-            Kind::Symlink(fs::read_link(path).context("read", path)?.into_os_string().into_vec())
-        }
-        FileType::CharacterDevice => Kind::CharDevice(device),
-        FileType::BlockDevice => Kind::BlockDevice(device),
-        FileType::Fifo => Kind::Fifo,
-        _ => return Ok(None),
+    let target = match stat.is_symlink() {
+        true => fs::read_link(path).context("read", path)?.into_os_string().into_vec(),
+        false => Name::new(),
     };
-    Ok(Some(kind).filter(|kind| *kind != Kind::WHITEOUT))
+    Ok(Kind::special(stat.mode(), stat.rdev(), target))
 }
 
 /// `buffer` has room for [`XATTR_MAX`] bytes.

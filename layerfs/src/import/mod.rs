@@ -3,7 +3,8 @@
 mod bundle;
 mod compression;
 pub mod directory;
-mod tar;
+mod pull;
+pub mod tar;
 
 use std::fs::File;
 use std::path::Path;
@@ -22,15 +23,10 @@ impl Store {
     /// A call that fails leaves nothing behind.
     pub fn import(&self, source: &Path, name: &ImageName, cancel: &AtomicBool) -> Result<Image> {
         let import = Import { store: self, name, cancel: Cancel(cancel) };
-        import.run(source).map_err(|error| {
-            let explain = |why| format!("cannot import {}: {why}", source.display());
-            match error {
-                Error::Invalid(why) => Error::Invalid(explain(why)),
-                Error::NotFound(why) => Error::NotFound(explain(why)),
-                // The file that did not fit is gone, and was never the user's concern.
-                Error::NoSpace(_) => Error::NoSpace(self.root().to_owned()),
-                other => other,
-            }
+        import.run(source).map_err(|error| match error {
+            // The file that did not fit is gone, and was never the user's concern.
+            Error::NoSpace(_) => Error::NoSpace(self.root().to_owned()),
+            other => other.during(format_args!("import {}", source.display())),
         })
     }
 }
@@ -43,10 +39,7 @@ struct Import<'a> {
 
 impl<'a> Import<'a> {
     fn run(&self, source: &Path) -> Result<Image> {
-        if self.name.is_host() {
-            let why = "the name \"host\" belongs to the built-in image; choose another";
-            return Err(Error::Invalid(why.to_owned()));
-        }
+        self.name.check_is_free()?;
         let file = File::open(source).optional("open", source)?.ok_or_else(|| {
             Error::NotFound("there is no such file or directory; check the path".to_owned())
         })?;
@@ -55,7 +48,7 @@ impl<'a> Import<'a> {
         } else {
             self.read_archive(file)?
         };
-        image.commit(self.name, config)
+        Ok(Image::clone(&*image.commit(self.name, config)?))
     }
 
     fn read_directory(&self, source: &Path) -> Result<(ImageBuilder<'a>, ImageConfig)> {
@@ -71,7 +64,7 @@ impl<'a> Import<'a> {
     /// unpacked as a root in any case. If it holds an image, that layer serves as its index.
     fn read_archive(&self, file: File) -> Result<(ImageBuilder<'a>, ImageConfig)> {
         let mut root = ImageBuilder::new(self.store, self.cancel)?;
-        root.add_layer(|layer| tar::unpack(compression::decode(file)?, Ending::Marked, layer))?;
+        root.add_layer(|layer| tar::unpack_any(file, layer))?;
         self.read_bundle(Bundle::Archive(&root))?.map_or_else(|| plain_root(root), Ok)
     }
 
@@ -79,7 +72,7 @@ impl<'a> Import<'a> {
         let Some(recipe) = bundle.recipe(self.name)? else { return Ok(None) };
         let mut image = ImageBuilder::new(self.store, self.cancel)?;
         for source in &recipe.layers {
-            let stream = bundle.open_layer(source)?;
+            let stream = bundle.open_layer(source, &|_| {})?;
             image.add_layer(|layer| tar::unpack(stream, Ending::Verified, layer))?;
         }
         Ok(Some((image, recipe.config)))

@@ -6,7 +6,8 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::mem;
 
 use super::scan::Source;
-use crate::inode::{Inode, Kind, Name};
+use crate::erofs;
+use crate::inode::{Attributes, Inode, Kind, Name};
 
 pub const OPAQUE: &[u8] = b"trusted.overlay.opaque";
 pub const REDIRECT: &[u8] = b"trusted.overlay.redirect";
@@ -22,9 +23,18 @@ pub struct Tree {
     pub sources: HashMap<usize, Source>,
 }
 
+/// Leaves of an upper file's attributes those that are the workload's, or that say what shows through.
+pub fn drop_bookkeeping(attributes: &mut Attributes) {
+    attributes.xattrs.retain(|name, value| {
+        let is_bookkeeping = name.starts_with(b"trusted.") || name == b"security.selinux";
+        [OPAQUE, REDIRECT].contains(&&name[..])
+            || !is_bookkeeping && erofs::is_storable_xattr(name, value)
+    });
+}
+
 /// Which directory of the layers below shows through a directory.
 #[derive(Clone, PartialEq)]
-enum Below {
+pub enum Below {
     SameName,
     Nothing,
     /// That of this name, below the parent.
@@ -34,7 +44,7 @@ enum Below {
 }
 
 impl Below {
-    fn of(directory: &Inode) -> Self {
+    pub fn of(directory: &Inode) -> Self {
         let xattrs = &directory.attributes.xattrs;
         match xattrs.get(REDIRECT) {
             _ if xattrs.get(OPAQUE).is_some_and(|value| value == b"y") => Self::Nothing,

@@ -8,10 +8,12 @@
 //! - `scan`, `owners`: reading the upper directory, for which the container must stand still.
 //! - `merge`: laying that over the base, as overlayfs does.
 //! - `place`: giving each new file its blocks.
+//! - `received`: the upper directory of a microVM, which its agent sends.
 
 mod merge;
 mod owners;
 mod place;
+mod received;
 mod scan;
 
 use std::collections::HashMap;
@@ -20,12 +22,15 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+pub(crate) use merge::Below;
+pub use received::Receiver;
 pub use scan::Upper;
 
 use self::scan::{Piece, Stamp};
 use crate::erofs::{self, BLOCK, Listing};
 use crate::error::Context;
 use crate::inode::Kind;
+use crate::view::{Content, Sheet};
 use crate::{CHUNK_SIZE, Error, Result, limits};
 
 /// What errors call the unnamed file of copies.
@@ -41,6 +46,16 @@ impl Index {
         read_at: impl FnMut(u64, &mut [u8]) -> Result<(), E>,
     ) -> Result<Self, E> {
         erofs::read(read_at).map(Self)
+    }
+}
+
+/// All that a sandbox of any kind has changed, to be made an image.
+pub struct Changes(pub(crate) Sheet);
+
+impl Changes {
+    /// Those in a container's layer of changes.
+    pub fn of_layer(content: impl Content + 'static) -> Result<Self> {
+        Sheet::read(Box::new(content)).map(Self)
     }
 }
 
@@ -125,7 +140,7 @@ fn check_size(names: usize, metadata_bytes: usize) -> Result<()> {
         return Ok(());
     }
     Err(Error::Invalid(format!(
-        "a snapshot holds at most {most_names} files and links, with {} MiB of names and attributes; \
+        "a snapshot or a commit holds at most {most_names} files and links, with {} MiB of names and attributes; \
          remove some from the sandbox",
         most_bytes >> 20
     )))

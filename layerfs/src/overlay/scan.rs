@@ -12,12 +12,12 @@ use rustix::fs::{Mode, OFlags, SeekFrom, openat, seek};
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::merge::{OPAQUE, REDIRECT, Tree};
+use super::merge::{Tree, drop_bookkeeping};
 use super::{COPIES, Known, Scan, check_size, owners};
 use crate::error::Context;
 use crate::import::directory::{XATTR_MAX, attributes, open, special_kind};
 use crate::inode::{Inode, Kind, Name, Span};
-use crate::{CHUNK_SIZE, Result, erofs};
+use crate::{CHUNK_SIZE, Result};
 
 /// What errors call the directory. Its real path is a descriptor's.
 const UPPER: &str = "a sandbox's files";
@@ -148,11 +148,7 @@ impl Scanner<'_> {
         }
 
         let mut attributes = attributes(&path, &stat, &mut self.buffer)?;
-        attributes.xattrs.retain(|name, value| {
-            let is_bookkeeping = name.starts_with(b"trusted.") || name == b"security.selinux";
-            [OPAQUE, REDIRECT].contains(&&name[..])
-                || !is_bookkeeping && erofs::is_storable_xattr(name, value)
-        });
+        drop_bookkeeping(&mut attributes);
         owners::unshift(&mut attributes, self.upper.first_id);
         self.count(attributes.xattrs.iter().map(|(name, value)| name.len() + value.len()).sum())?;
         let kind = match stat.is_file() {

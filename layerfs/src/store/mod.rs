@@ -3,12 +3,18 @@
 //! Chunks, blobs and layer files are named by their hash and never change. Images and pins are the
 //! roots that keep them alive. Everything arrives by a rename from `staging/`, so readers take no
 //! lock. Commits share the store's lock, and the collector takes it alone.
+//!
+//! The directory may stand in front of a [shared store](crate::shared). A blob that is in the
+//! directory has all its chunks there. Any other is fetched as it is read.
 
 mod content;
 mod gc;
+mod images;
 mod layer_cache;
 mod lock;
 mod notes;
+mod records;
+mod retained;
 mod roots;
 mod staging;
 mod transaction;
@@ -18,12 +24,17 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub(crate) use content::missing;
+pub use images::OpenImage;
 pub(crate) use lock::Lock;
+pub(crate) use records::Record;
+pub use retained::Retained;
 use staging::Staging;
 pub use transaction::Transaction;
 
 use crate::error::Context;
-use crate::{Digest, Error, Result};
+use crate::shared::Shared;
+use crate::{Digest, Error, Result, Sharing};
 
 const FORMAT_FILE: &str = "format";
 const FORMAT: u32 = 1;
@@ -32,6 +43,8 @@ const FORMAT: u32 = 1;
 #[derive(Clone, Debug)]
 pub struct Store {
     root: Arc<Path>,
+    shared: Option<Arc<Shared>>,
+    retained: Arc<retained::Counts>,
 }
 
 /// The store's subdirectories.
@@ -57,7 +70,7 @@ impl Area {
         Self::Staging,
     ];
 
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Chunks => "chunks",
             Self::Blobs => "blobs",
@@ -73,19 +86,50 @@ impl Area {
 impl Store {
     /// Opens the store in `root`, creating it if need be, and clears what crashed writers left.
     pub fn open(root: &Path) -> Result<Self> {
-        let store = Self { root: std::path::absolute(root).context("find", root)?.into() };
-        let is_formatted = store.check_format()?;
-        for dir in Area::ALL.map(|area| store.dir(area)) {
+        Self::at(root)?.prepare()
+    }
+
+    /// The same, but nothing is collected until [`Store::resume_collecting`]. Meanwhile the caller
+    /// retains what an earlier process has left in use.
+    pub fn take_over(root: &Path) -> Result<Self> {
+        let store = Self::at(root)?;
+        *crate::lock(&store.retained.spared) = retained::Spared::Everything;
+        store.prepare()
+    }
+
+    fn prepare(self) -> Result<Self> {
+        let is_formatted = self.check_format()?;
+        for dir in Area::ALL.map(|area| self.dir(area)) {
             // Images may hold secrets. Sandboxes are handed descriptors, never paths.
             DirBuilder::new().recursive(true).mode(0o700).create(&dir).context("create", &dir)?;
         }
         if !is_formatted {
-            store.write_format()?;
+            self.write_format()?;
         }
-        if Staging::clear_abandoned(&store)? {
-            store.collect_garbage()?;
+        if Staging::clear_abandoned(&self)? {
+            self.collect_garbage()?;
         }
-        Ok(store)
+        Ok(self)
+    }
+
+    /// Puts the store in front of a shared one.
+    pub fn share_through(self, sharing: &Sharing) -> Result<Self> {
+        Ok(Self { shared: Shared::join(&self.root, sharing)?.map(Arc::new), ..self })
+    }
+
+    /// A handle for reading the store that another process has opened, and its shared one.
+    pub fn attach(root: &Path) -> Result<Self> {
+        Ok(Self { shared: Shared::rejoin(root)?.map(Arc::new), ..Self::at(root)? })
+    }
+
+    fn at(root: &Path) -> Result<Self> {
+        let root = std::path::absolute(root).context("find", root)?.into();
+        Ok(Self { root, shared: None, retained: Arc::default() })
+    }
+
+    /// The address of the shared store, if there is one.
+    pub fn shared_url(&self) -> Option<String> {
+        self.shared.as_ref().map(|shared| shared.to_string())
     }
 
     /// The store's directory.
@@ -140,7 +184,7 @@ impl Store {
     }
 }
 
-fn list(dir: &Path) -> Result<Vec<PathBuf>> {
+pub(crate) fn list(dir: &Path) -> Result<Vec<PathBuf>> {
     fs::read_dir(dir)
         .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
         .context("list", dir)

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Area, Store, list, sync};
 use crate::error::Context;
-use crate::{Digest, Error, Image, ImageName, Result};
+use crate::{Digest, Error, Image, Result, blobs_of};
 
 /// A JSON record, filed under the hash of its name so that no name ever becomes a path.
 pub(crate) trait Root: Serialize + DeserializeOwned {
@@ -44,35 +44,11 @@ impl Root for Image {
     }
 
     fn blobs(&self) -> Vec<Digest> {
-        self.layers.iter().map(|layer| layer.digest).collect()
+        blobs_of(&self.layers)
     }
 }
 
 impl Store {
-    /// Looks an image up, at the cost of reading one small file.
-    pub fn image(&self, name: &ImageName) -> Result<Image> {
-        read(&self.root_path::<Image>(name.key()))?.ok_or_else(|| {
-            Error::NotFound(format!(
-                "image \"{name}\" is not in the store; import it with `dsec image import SOURCE {name}`"
-            ))
-        })
-    }
-
-    /// All images, sorted by name.
-    pub fn images(&self) -> Result<Vec<Image>> {
-        self.roots()
-    }
-
-    /// Removes an image, and frees what nothing else needs. Open layer files stay readable.
-    pub fn remove_image(&self, name: &ImageName) -> Result<()> {
-        if self.remove_roots::<Image>(&[name.key()])? {
-            return Ok(());
-        }
-        Err(Error::NotFound(format!(
-            "image \"{name}\" is not in the store; `dsec image ls` lists those that are"
-        )))
-    }
-
     /// The blobs pinned under `name`, in the order they were given.
     pub fn pinned(&self, name: &str) -> Result<Option<Vec<Digest>>> {
         Ok(read::<Pin>(&self.root_path::<Pin>(name))?.map(|pin| pin.blobs))
@@ -111,7 +87,16 @@ impl Store {
     }
 
     /// Returns whether any of them was there.
-    fn remove_roots<R: Root>(&self, keys: &[impl AsRef<str>]) -> Result<bool> {
+    pub(super) fn remove_roots<R: Root>(&self, keys: &[impl AsRef<str>]) -> Result<bool> {
+        let was_there = self.delete_roots::<R>(keys)?;
+        if was_there {
+            self.collect_garbage()?;
+        }
+        Ok(was_there)
+    }
+
+    /// The same, but nothing is collected.
+    pub(super) fn delete_roots<R: Root>(&self, keys: &[impl AsRef<str>]) -> Result<bool> {
         let mut was_there = false;
         for path in keys.iter().map(|key| self.root_path::<R>(key.as_ref())) {
             was_there |= fs::remove_file(&path).optional("remove", &path)?.is_some();
@@ -119,13 +104,12 @@ impl Store {
         if was_there {
             // A power cut must not bring the root back without its content.
             sync(&self.dir(R::AREA))?;
-            self.collect_garbage()?;
         }
         Ok(was_there)
     }
 }
 
-fn read<R: Root>(path: &Path) -> Result<Option<R>> {
+pub(super) fn read<R: Root>(path: &Path) -> Result<Option<R>> {
     let parse = |bytes: Vec<u8>| serde_json::from_slice(&bytes);
     let record = fs::read(path).optional("read", path)?.map(parse);
     record.transpose().map_err(|_| Error::Corrupt(path.to_owned()))

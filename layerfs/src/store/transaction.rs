@@ -3,14 +3,16 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use super::content::missing;
+use super::retained::Spared;
 use super::roots::{Pin, Root};
 use super::{Area, Lock, Staging, Store, sync};
 use crate::blob::is_zero;
 use crate::error::Context;
-use crate::{Blob, CHUNK_SIZE, Digest, Error, Extent, MAX_CHUNK_SIZE, Result};
+use crate::shared::Shared;
+use crate::{Blob, CHUNK_SIZE, Digest, Error, Extent, MAX_CHUNK_SIZE, Result, lock};
 
 /// Level 1 packs twice as fast as the default, for a few percent more bytes.
 const ZSTD_LEVEL: i32 = 1;
@@ -34,6 +36,10 @@ impl Transaction {
             staging: Staging::create(store)?,
             staged: Mutex::default(),
         })
+    }
+
+    pub(crate) fn store(&self) -> &Store {
+        &self.store
     }
 
     /// Adds `bytes` as the chunk at `offset` of some blob. Zeros need no chunk, and give `None`.
@@ -64,14 +70,28 @@ impl Transaction {
         })
     }
 
-    /// Adds a blob. Its chunks must be in this transaction or already in the store.
+    /// Adds a blob. Its chunks must be in this transaction or already in the store. Those that only
+    /// the shared store has are fetched.
     pub fn add_blob(&self, blob: &Blob) -> Result<Digest> {
+        let mut remote = Vec::new();
+        for extent @ Extent { chunk, .. } in &blob.extents {
+            match self.stage(Area::Chunks, *chunk, |_| Err(missing(Area::Chunks, chunk))) {
+                Err(_) if self.store.shared.is_some() => remote.push(*extent),
+                staged => staged?,
+            }
+        }
+        self.store.prefetch(&remote);
+        for extent in remote {
+            self.add_hashed_chunk(extent.chunk, &self.store.read_chunk(&extent)?)?;
+        }
+        self.add_list(blob)
+    }
+
+    /// Adds a blob without seeing to its chunks.
+    fn add_list(&self, blob: &Blob) -> Result<Digest> {
         if !blob.is_well_formed() {
             let rule = "a blob's extents must ascend, not overlap, and end within its size";
             return Err(Error::Invalid(rule.to_owned()));
-        }
-        for Extent { chunk, .. } in &blob.extents {
-            self.stage(Area::Chunks, *chunk, |_| Err(missing(Area::Chunks, chunk)))?;
         }
         let bytes = blob.encode();
         let digest = Digest::of(&bytes);
@@ -108,7 +128,57 @@ impl Transaction {
         fs::rename(path, self.staged_path(Area::Layers, &digest)).context("move", path)
     }
 
-    pub(crate) fn commit(self, root: &impl Root) -> Result<()> {
+    /// Commits to the shared store a blob whose chunks are in this transaction, or else in shared
+    /// blobs that are retained. It stays there while it is retained itself.
+    pub(crate) fn share_variant(self, blob: &Blob) -> Result<()> {
+        let digest = self.add_list(blob)?;
+        let Some(shared) = &self.store.shared else { return Err(missing(Area::Blobs, &digest)) };
+        let chunk = |chunk: &Digest| self.stored_form(Area::Chunks, chunk);
+        shared.upload(&[digest], &[(digest, blob.clone())], chunk, || Ok(()))
+    }
+
+    /// Puts `blobs` into the shared store, unless they are there, and then calls `publish`.
+    pub(super) fn upload(
+        &self,
+        shared: &Shared,
+        blobs: &[Digest],
+        publish: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let mut lists = Vec::new();
+        for digest in blobs {
+            // One that is made anew may be meant to mend the shared copy.
+            if !shared.keeps(digest) || self.staged().contains(&(Area::Blobs, *digest)) {
+                let Some(bytes) = self.stored_form(Area::Blobs, digest)? else { continue };
+                let corrupt = || Error::Corrupt(self.store.path(Area::Blobs, digest));
+                lists.push((*digest, Blob::decode(&bytes, digest).ok_or_else(corrupt)?));
+            }
+        }
+        let chunk = |chunk: &Digest| {
+            let packed = self.stored_form(Area::Chunks, chunk)?;
+            packed.ok_or_else(|| missing(Area::Chunks, chunk)).map(Some)
+        };
+        shared.upload(blobs, &lists, chunk, publish)
+    }
+
+    /// The file of this transaction, or else of the store's directory.
+    fn stored_form(&self, area: Area, digest: &Digest) -> Result<Option<Vec<u8>>> {
+        let paths = [self.staged_path(area, digest), self.store.path(area, digest)];
+        paths.iter().find_map(|path| fs::read(path).optional("read", path).transpose()).transpose()
+    }
+
+    /// Commits `blob`, which stays for as long as it is retained.
+    pub(crate) fn commit_retained(self, blob: Digest) -> Result<()> {
+        let (store, name) = (self.store.clone(), format!("retained/{blob}"));
+        self.pin(&name, &[blob])?;
+        store.delete_roots::<Pin>(&[name])?;
+        let _no_collection = Lock::shared(store.root())?;
+        if let Spared::These(blobs) = &mut *lock(&store.retained.spared) {
+            blobs.push(blob);
+        }
+        Ok(())
+    }
+
+    pub(super) fn commit(self, root: &impl Root) -> Result<()> {
         let outcome = self.publish(root);
         let Self { store, staging, .. } = self;
         drop(staging);
@@ -130,7 +200,8 @@ impl Transaction {
 
         let _no_collection = Lock::shared(self.store.root())?;
         for blob in root.blobs() {
-            if !staged.contains(&(Area::Blobs, blob)) {
+            let is_held = || self.store.is_remote(&blob) && self.store.is_retained(&blob);
+            if !(staged.contains(&(Area::Blobs, blob)) || is_held() || self.store.has_blob(&blob)) {
                 self.store.blob(&blob)?;
             }
         }
@@ -168,7 +239,7 @@ impl Transaction {
     }
 
     fn staged(&self) -> MutexGuard<'_, BTreeSet<(Area, Digest)>> {
-        self.staged.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.staged)
     }
 
     fn staged_path(&self, area: Area, digest: &Digest) -> PathBuf {

@@ -6,15 +6,19 @@
 //! to show the same tree. The tree lives in memory, so no path can lead out of it.
 
 mod diff;
-mod path;
+mod graft;
+mod load;
+pub mod path;
 
 use std::collections::{BTreeMap, BTreeSet};
+
+pub use graft::Graft;
 
 use crate::inode::{Attributes, Kind, Name, Span, quoted};
 use crate::{Error, Result, erofs, limits};
 
-const WHITEOUT_PREFIX: &[u8] = b".wh.";
-const OPAQUE_MARKER: &[u8] = b".wh..wh..opq";
+pub const WHITEOUT_PREFIX: &[u8] = b".wh.";
+pub const OPAQUE_MARKER: &[u8] = b".wh..wh..opq";
 
 type NodeId = usize;
 const ROOT: NodeId = 0;

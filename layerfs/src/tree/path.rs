@@ -5,7 +5,7 @@ use crate::inode::{Kind, Name, Span, quoted};
 use crate::{Error, Result, limits};
 
 /// The kernel's limit on symlinks in one lookup.
-const MAX_SYMLINKS: usize = 40;
+pub const MAX_SYMLINKS: usize = 40;
 
 /// Splits the name of an archive's entry. As in Docker, `..` is taken lexically and stops at the root.
 pub fn clean(path: &[u8]) -> Result<Vec<&[u8]>> {
@@ -23,16 +23,40 @@ pub fn clean(path: &[u8]) -> Result<Vec<&[u8]>> {
     Ok(names)
 }
 
-fn split(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+pub fn split(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."))
 }
 
+pub fn join(directory: &[u8], rest: &[u8]) -> Name {
+    let separator: &[u8] = if directory.is_empty() || rest.is_empty() { b"" } else { b"/" };
+    [directory, separator, rest].concat()
+}
+
 impl Tree {
+    /// Whether `path` is a directory, or a symlink that leads to one.
+    pub fn is_directory(&self, path: &[u8]) -> bool {
+        self.follow(path).is_some_and(|kind| *kind == Kind::Directory)
+    }
+
+    /// Whether there is anything at `path`, if only a symlink that leads nowhere.
+    pub fn has(&self, path: &[u8]) -> bool {
+        self.find(path).is_ok_and(|node| node.is_some())
+    }
+
+    pub fn is_symlink(&self, path: &[u8]) -> bool {
+        let node = self.find(path).ok().flatten();
+        node.is_some_and(|node| matches!(self.nodes[node].kind, Kind::Symlink(_)))
+    }
+
+    fn follow(&self, path: &[u8]) -> Option<&Kind> {
+        let names = self.resolve(&clean(path).ok()?).ok()?;
+        Some(&self.nodes[self.descend(&names)?].kind)
+    }
+
     /// The content of the regular file at `path`, following symlinks.
     pub fn file(&self, path: &[u8]) -> Option<Span> {
-        let names = self.resolve(&clean(path).ok()?).ok()?;
-        match self.nodes[self.descend(&names)?].kind {
-            Kind::File(span) => Some(span),
+        match self.follow(path)? {
+            Kind::File(span) => Some(*span),
             _ => None,
         }
     }
@@ -45,7 +69,7 @@ impl Tree {
     }
 
     /// Rewrites a path so that it holds no symlink. It need not exist.
-    pub(super) fn resolve(&self, names: &[&[u8]]) -> Result<Vec<Name>> {
+    pub fn resolve(&self, names: &[&[u8]]) -> Result<Vec<Name>> {
         let mut ahead: Vec<&[u8]> = names.iter().rev().copied().collect();
         let mut behind: Vec<(&[u8], Option<NodeId>)> = Vec::new();
         let mut symlinks = 0;

@@ -21,13 +21,10 @@ impl<T: DeserializeOwned> Items<T> {
     /// The next one, or `None` once the call has succeeded.
     pub async fn next(&mut self) -> Result<Option<T>> {
         while self.response.is_none() {
-            if let Some((prefix, rest)) = self.unread.split_first_chunk()
-                && let Some(body) =
-                    rest.get(..frame::body_length(*prefix).map_err(Error::platform)?)
-            {
-                let (item, length) = (frame::decode(body), prefix.len() + body.len());
-                self.unread.drain(..length);
-                return item.map(Some).map_err(Error::platform);
+            let mut rest = &self.unread[..];
+            if let Some(item) = frame::take(&mut rest).map_err(Error::platform)? {
+                self.unread.drain(..self.unread.len() - rest.len());
+                return Ok(Some(item));
             }
             match self.events.next().await {
                 Event::Output(_, bytes) => self.unread.extend(bytes),

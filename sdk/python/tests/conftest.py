@@ -22,7 +22,7 @@ class Daemon:
     def __init__(self, settings=""):
         self.home = Path(tempfile.mkdtemp(prefix="dsec-test-"))
         self.host = f"unix:{self.home}/dsecd.sock"
-        self.env = os.environ | {"DSEC_HOME": str(self.home), "DSEC_HOST": self.host}
+        self.env = os.environ | {"DSEC_HOME": str(self.home), "DSEC_HOST": self.host, "DSEC_REGISTRY": ""}
         subprocess.run(["cp", "-r", os.environ["DSEC_TEST_STORE"], self.home / "store"], check=True)
         (self.home / "dsecd.toml").write_text(f'default_kind = "{KIND}"\n{settings}')
         self.start()

@@ -68,6 +68,19 @@ impl Backing {
         self.snapshot().faults().save(&self.0.store, &self.snapshot().digest());
     }
 
+    /// Asks a shared store for the chunks of all `pages` at once, since they are filled one by one.
+    pub(super) fn fetch_ahead(&self, pages: &[u64]) {
+        let (store, map) = (&self.0.store, self.snapshot().map());
+        let extent = |page: &u64| match map.at(*page) {
+            Content::Run(run) => Some(map.chunks()[run.chunk].extent()),
+            Content::Zeros(_) => None,
+        };
+        if self.snapshot().is_remote(store) {
+            let pages = pages.iter().filter(|page| **page < self.layout().size());
+            store.prefetch(&pages.filter_map(extent).collect::<Vec<_>>());
+        }
+    }
+
     /// Sees that `page` is present, and returns whether it belongs in a pool at all.
     ///
     /// The rest of its chunk comes with it, wherever that lies, so no chunk is unpacked twice.

@@ -1,7 +1,8 @@
 //! One clone, as the pager sees it. Nothing that it says is trusted.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use super::{Backing, prefetch};
 use crate::error::Context;
@@ -15,6 +16,7 @@ pub struct Client {
     base: u64,
     faults: AtomicU64,
     on_failure: Mutex<Option<OnFailure>>,
+    pub on_wait: OnceLock<Box<dyn Fn(Duration) + Send + Sync>>,
 }
 
 impl Client {
@@ -28,7 +30,14 @@ impl Client {
         // The kernel also checks here that this is a userfaultfd, and the range a possible one.
         userfault.wake(base, backing.layout().size()).context("take over a VMM's page faults")?;
         let on_failure = Mutex::new(Some(on_failure));
-        Ok(Self { userfault, backing, base, faults: AtomicU64::new(0), on_failure })
+        Ok(Self {
+            userfault,
+            backing,
+            base,
+            faults: AtomicU64::new(0),
+            on_failure,
+            on_wait: OnceLock::new(),
+        })
     }
 
     pub fn faults(&self) -> u64 {
@@ -53,6 +62,7 @@ impl Client {
     }
 
     fn page_in(&self, address: u64) -> Result<()> {
+        let began = Instant::now();
         let page = address.checked_sub(self.base).ok_or(Error::StrayFault(address))?;
         if !self.backing.fill(page)? {
             return Err(Error::StrayFault(address));
@@ -60,6 +70,7 @@ impl Client {
         self.backing.snapshot().faults().add(page);
         // A clone that has caught up with the prefetch would otherwise stop again at every chunk.
         prefetch::load_batch(&self.backing);
+        self.on_wait.get().iter().for_each(|tell| tell(began.elapsed()));
         // Even if the page was there: a sibling's fault may have filled it after this one began.
         self.userfault.wake(address, PAGE).context("wake a VMM")
     }

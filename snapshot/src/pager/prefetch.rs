@@ -29,6 +29,7 @@ impl Prefetcher {
     pub fn prefetch(&self, backing: &Backing) {
         let pages = backing.snapshot().faults().pages();
         if !pages.is_empty() {
+            backing.fetch_ahead(&pages);
             backing.own_pool().expect(pages);
             // Without the thread, the clones' faults still work through the list.
             let _ = self.0.send(backing.downgrade());

@@ -130,6 +130,11 @@ impl Queue {
 }
 
 impl Registration {
+    /// From now on, tells `on_wait` how long each fault has taken.
+    pub fn on_wait(&self, on_wait: impl Fn(std::time::Duration) + Send + Sync + 'static) {
+        let _ = self.client.on_wait.set(Box::new(on_wait));
+    }
+
     /// How many of the clone's faults have reached the pager.
     pub fn faults(&self) -> u64 {
         self.client.faults()

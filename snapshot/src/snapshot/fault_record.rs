@@ -45,7 +45,9 @@ impl FaultRecord {
 
     /// A failure only makes some later restore slower.
     pub fn save(&self, store: &Store, snapshot: &Digest) {
-        if self.is_unsaved.swap(false, Ordering::Relaxed) {
+        // Other hosts have no use for a note on a snapshot that they cannot have.
+        let is_stored = || !store.is_remote(snapshot) || store.has_blob(snapshot);
+        if is_stored() && self.is_unsaved.swap(false, Ordering::Relaxed) {
             let mut note = Vec::new();
             self.pages().iter().for_each(|page| varint::put(&mut note, page / PAGE));
             let _ = store.set_note(snapshot, &note);

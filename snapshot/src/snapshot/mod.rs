@@ -92,6 +92,12 @@ impl Snapshot {
         self.0.digest
     }
 
+    /// Whether it was saved on another host, so that its pages come from the shared store.
+    pub fn is_remote(&self, store: &Store) -> bool {
+        let is_pinned = self.0.pinned.try_lock().is_ok_and(|pinned| pinned.is_some());
+        is_pinned && store.is_remote(&self.digest())
+    }
+
     /// What a VMM needs to map the image.
     pub fn layout(&self) -> &Layout {
         &self.0.manifest.layout

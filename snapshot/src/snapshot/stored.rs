@@ -3,12 +3,12 @@
 use std::sync::{Arc, Mutex};
 use std::{panic, thread};
 
-use dsec_layerfs::{Blob, Digest, ErrorKind, Store, Transaction};
+use dsec_layerfs::{Digest, ErrorKind, Store, Transaction};
 
 use super::{FaultRecord, Inner, Manifest, Snapshot};
 use crate::error::Context;
 use crate::page_map::PageMap;
-use crate::{Error, Result, WorkingSet, lock, to_usize};
+use crate::{Error, Result, WorkingSet, lock};
 
 /// Persisting is compression. More threads than this would take cores from the sandboxes.
 const MAX_THREADS: usize = 4;
@@ -31,7 +31,7 @@ impl Snapshot {
         if let Some(blobs) = &*pinned {
             return Ok(store.writer()?.pin(&pin(name), blobs)?);
         }
-        let blobs = match self.write(store, name, |pack| store.blob(pack).is_ok()) {
+        let blobs = match self.write(store, name, |pack| store.has_blob(pack)) {
             // The collector may have taken a pack since it was seen, and left the chunks.
             Err(Error::Store(cause)) if cause.kind() != ErrorKind::Io => {
                 self.write(store, name, |_| false)
@@ -71,6 +71,19 @@ impl Snapshot {
         blobs[WORKING_SET] = writer.add_bytes(&json)?;
         writer.pin(&pin(name), &blobs)?;
         *lock(&self.0.pinned) = Some(blobs);
+        Ok(())
+    }
+
+    /// All the blobs that the snapshot `name` needs, for another host to [`Snapshot::adopt`].
+    pub fn blobs(store: &Store, name: &str) -> Result<Vec<Digest>> {
+        store.pinned(&pin(name))?.ok_or_else(|| Error::damaged(name, "it was removed"))
+    }
+
+    /// Gives a name on this host to a snapshot whose `blobs` are retained in the shared store.
+    pub fn adopt(store: &Store, name: &str, blobs: &[Digest]) -> Result<()> {
+        if store.pinned(&pin(name))?.is_none() {
+            store.writer()?.pin(&pin(name), blobs)?;
+        }
         Ok(())
     }
 
@@ -136,13 +149,13 @@ impl Snapshot {
     fn load(store: &Store, name: &str) -> Result<Option<Self>> {
         let Some(blobs) = store.pinned(&pin(name))? else { return Ok(None) };
         let digest = *blobs.get(MANIFEST).ok_or_else(|| Error::damaged(name, "it is empty"))?;
-        let manifest = Manifest::decode(&read_blob(store, &digest)?, name)?;
-        let map = PageMap::decode(&read_blob(store, &manifest.map)?, manifest.layout.size())
+        let manifest = Manifest::decode(&store.read_blob(&digest)?, name)?;
+        let map = PageMap::decode(&store.read_blob(&manifest.map)?, manifest.layout.size())
             .ok_or_else(|| Error::damaged(name, "its map of pages is impossible"))?;
-        let working_set = blobs.get(WORKING_SET).map(|blob| read_blob(store, blob)).transpose()?;
+        let working_set = blobs.get(WORKING_SET).map(|blob| store.read_blob(blob)).transpose()?;
         Ok(Some(Self(Arc::new(Inner {
             digest,
-            state: read_blob(store, &manifest.state)?,
+            state: store.read_blob(&manifest.state)?,
             manifest,
             map,
             working_set: working_set.and_then(|json| serde_json::from_slice(&json).ok()),
@@ -151,16 +164,6 @@ impl Snapshot {
             pinned: Mutex::new(Some(blobs)),
         }))))
     }
-}
-
-fn read_blob(store: &Store, digest: &Digest) -> Result<Vec<u8>> {
-    let Blob { size, extents } = store.blob(digest)?;
-    let mut bytes = vec![0; to_usize(size)];
-    for extent in &extents {
-        let range = to_usize(extent.offset)..to_usize(extent.end());
-        bytes[range].copy_from_slice(&store.read_chunk(extent)?);
-    }
-    Ok(bytes)
 }
 
 fn pin(name: &str) -> String {

@@ -1,5 +1,6 @@
 //! OCI digests, and streams that are checked against them.
 
+use std::fmt;
 use std::io::{self, Read};
 
 use serde::Deserialize;
@@ -33,9 +34,15 @@ impl Checksum {
 
     /// Where an OCI layout keeps the content.
     pub fn blob_path(&self) -> String {
+        format!("blobs/{}", self.to_string().replace(':', "/"))
+    }
+}
+
+impl fmt::Display for Checksum {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.algorithm {
-            Algorithm::Sha256 => format!("blobs/sha256/{}", self.hex),
-            Algorithm::Sha512 => format!("blobs/sha512/{}", self.hex),
+            Algorithm::Sha256 => write!(f, "sha256:{}", self.hex),
+            Algorithm::Sha512 => write!(f, "sha512:{}", self.hex),
         }
     }
 }

@@ -1,8 +1,10 @@
 //! An image's configuration, which Docker and OCI spell alike.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::{Checksum, LayerSource, Member, Recipe};
 use crate::error::damaged;
@@ -25,6 +27,11 @@ struct Defaults {
     working_dir: Option<String>,
     entrypoint: Option<Vec<String>>,
     cmd: Option<Vec<String>>,
+    shell: Option<Vec<String>>,
+    labels: Option<BTreeMap<String, String>>,
+    exposed_ports: Option<BTreeMap<String, IgnoredAny>>,
+    volumes: Option<BTreeMap<String, IgnoredAny>>,
+    stop_signal: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -82,6 +89,11 @@ impl Document {
             workdir: defaults.working_dir.filter(|dir| !dir.is_empty()),
             entrypoint: defaults.entrypoint.unwrap_or_default(),
             cmd: defaults.cmd.unwrap_or_default(),
+            shell: defaults.shell.unwrap_or_default(),
+            labels: defaults.labels.unwrap_or_default(),
+            ports: defaults.exposed_ports.unwrap_or_default().into_keys().collect(),
+            volumes: defaults.volumes.unwrap_or_default().into_keys().collect(),
+            stop_signal: defaults.stop_signal.filter(|signal| !signal.is_empty()),
         };
         Ok(Recipe { layers: layers.collect(), config })
     }

@@ -45,5 +45,5 @@ fn member(path: String) -> Member {
         Some((algorithm, hex)) => Checksum::new(algorithm, hex),
         None => path.strip_suffix(".json").and_then(|hex| Checksum::new("sha256", hex)),
     };
-    Member { path, checksum }
+    Member { path, checksum, size: 0 }
 }

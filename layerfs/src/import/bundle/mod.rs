@@ -9,6 +9,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Component, Path};
 
+use dsec_remote::{Reference, Repository};
 use serde::de::DeserializeOwned;
 
 use self::checksum::Checksum;
@@ -22,6 +23,8 @@ use crate::{Error, ImageConfig, ImageName, Result, limits};
 pub enum Bundle<'a> {
     Directory(&'a Path),
     Archive(&'a ImageBuilder<'a>),
+    /// Its index is the manifest that the reference names.
+    Registry(&'a Repository, &'a Reference),
 }
 
 /// One file of a bundle.
@@ -29,6 +32,8 @@ pub enum Bundle<'a> {
 struct Member {
     path: String,
     checksum: Option<Checksum>,
+    /// As its descriptor says, or 0.
+    size: u64,
 }
 
 /// An image that a bundle lists.
@@ -50,14 +55,30 @@ pub struct LayerSource {
     uncompressed: Option<Checksum>,
 }
 
+impl LayerSource {
+    /// Its stored length, or 0 if that is not known.
+    pub fn size(&self) -> u64 {
+        self.member.size
+    }
+
+    /// The checksum that it is verified against.
+    pub fn identity(&self) -> String {
+        self.member.checksum.iter().chain(&self.uncompressed).map(Checksum::to_string).collect()
+    }
+}
+
 impl<'a> Bundle<'a> {
     /// Finds the image to import as `name`. `None` means that these are just files.
     pub fn recipe(self, name: &ImageName) -> Result<Option<Recipe>> {
         // Newer `docker save` archives are both. Their OCI index may list blobs that were left out.
-        let (candidates, mut platforms) = if docker::is_present(self)? {
+        let (candidates, mut platforms) = if let Self::Registry(_, reference) = self {
+            let checksum = reference.digest().map(|digest| Checksum::try_from(digest.to_owned()));
+            let checksum = checksum.transpose().map_err(Error::Invalid)?;
+            oci::candidates(self, Member { checksum, ..Member::unchecked(reference.version()) })?
+        } else if docker::is_present(self)? {
             (docker::candidates(self)?, Vec::new())
         } else if oci::is_present(self)? {
-            oci::candidates(self)?
+            oci::candidates(self, Member::unchecked("index.json"))?
         } else {
             return Ok(None);
         };
@@ -77,22 +98,38 @@ impl<'a> Bundle<'a> {
         document.into_recipe(candidate.layers).map(Some)
     }
 
-    /// The layer as a plain tar. Reading to its end fails if the checksum does not match.
-    pub fn open_layer(self, layer: &LayerSource) -> Result<Box<dyn Read + 'a>> {
-        let stream = compression::decode(self.open(&layer.member)?)?;
+    /// The layer as a plain tar. Reading to its end fails if the checksum does not match. `count` is
+    /// told of the stored bytes that are read.
+    pub fn open_layer(
+        self,
+        layer: &LayerSource,
+        count: &'a dyn Fn(u64),
+    ) -> Result<Box<dyn Read + 'a>> {
+        let stream = compression::decode(Counted(self.open(&layer.member)?, count))?;
         Ok(checksum::verify(stream, layer.uncompressed.as_ref(), &layer.member.path))
     }
 
     fn read_json<T: DeserializeOwned>(self, member: &Member) -> Result<T> {
-        let mut text = Vec::new();
-        let mut bounded = self.open(member)?.take(limits::MANIFEST_BYTES + 1);
-        bounded.read_to_end(&mut text).map_err(unreadable)?;
-        limits::check(text.len(), limits::MANIFEST_BYTES, "bytes in a manifest")?;
-        serde_json::from_slice(&text).map_err(|error| damaged(format!("{}: {error}", member.path)))
+        parse(self.open(member)?, member)
     }
 
-    fn open(self, Member { path, checksum }: &Member) -> Result<Box<dyn Read + 'a>> {
-        let file = self.find(path)?.ok_or_else(|| damaged(format!("{path:?} is missing")))?;
+    /// A registry keeps these apart from its other files.
+    fn read_manifest<T: DeserializeOwned>(self, member: &Member) -> Result<T> {
+        let Self::Registry(repository, _) = self else { return self.read_json(member) };
+        let text = repository.manifest(&member.name_in_registry()).map_err(Error::of_registry)?;
+        parse(checksum::verify(Box::new(&text[..]), member.checksum.as_ref(), &member.path), member)
+    }
+
+    fn open(self, member @ Member { path, checksum, size }: &Member) -> Result<Box<dyn Read + 'a>> {
+        let file = match self {
+            Self::Registry(repository, _) => {
+                let blob =
+                    repository.blob(&member.name_in_registry()).map_err(Error::of_registry)?;
+                // Else a registry could send without end.
+                Box::new(blob.take(*size))
+            }
+            _ => self.find(path)?.ok_or_else(|| damaged(format!("{path:?} is missing")))?,
+        };
         Ok(checksum::verify(file, checksum.as_ref(), path))
     }
 
@@ -102,6 +139,7 @@ impl<'a> Bundle<'a> {
 
     fn find(self, path: &str) -> Result<Option<Box<dyn Read + 'a>>> {
         match self {
+            Self::Registry(..) => Ok(None),
             Self::Archive(files) => Ok(files.open(path).map(|file| Box::new(file) as _)),
             Self::Directory(dir) => {
                 let descends = |part| matches!(part, Component::Normal(_) | Component::CurDir);
@@ -117,8 +155,27 @@ impl<'a> Bundle<'a> {
 
 impl Member {
     fn unchecked(path: &str) -> Self {
-        Self { path: path.to_owned(), checksum: None }
+        Self { path: path.to_owned(), checksum: None, size: 0 }
     }
+
+    fn name_in_registry(&self) -> String {
+        self.checksum.as_ref().map_or_else(|| self.path.clone(), Checksum::to_string)
+    }
+}
+
+struct Counted<'a, R>(R, &'a dyn Fn(u64));
+
+impl<R: Read> Read for Counted<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        self.0.read(buffer).inspect(|len| self.1(*len as u64))
+    }
+}
+
+fn parse<T: DeserializeOwned>(file: impl Read, member: &Member) -> Result<T> {
+    let mut text = Vec::new();
+    file.take(limits::MANIFEST_BYTES + 1).read_to_end(&mut text).map_err(unreadable)?;
+    limits::check(text.len(), limits::MANIFEST_BYTES, "bytes in a manifest")?;
+    serde_json::from_slice(&text).map_err(|error| damaged(format!("{}: {error}", member.path)))
 }
 
 /// Takes the image that is tagged as `name`, or else the only one.

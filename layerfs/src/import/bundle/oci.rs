@@ -26,13 +26,19 @@ struct Document {
 struct Descriptor {
     media_type: Option<String>,
     digest: Checksum,
+    #[serde(default)]
+    size: u64,
     platform: Option<Platform>,
     annotations: Option<HashMap<String, String>>,
 }
 
 impl Descriptor {
     fn member(&self) -> Member {
-        Member { path: self.digest.blob_path(), checksum: Some(self.digest.clone()) }
+        Member {
+            path: self.digest.blob_path(),
+            checksum: Some(self.digest.clone()),
+            size: self.size,
+        }
     }
 
     fn tags(&self) -> impl Iterator<Item = String> {
@@ -50,12 +56,12 @@ pub(super) fn is_present(bundle: Bundle) -> Result<bool> {
 }
 
 /// The images that may be for our platform, and the platforms of those that are not.
-pub(super) fn candidates(bundle: Bundle) -> Result<(Vec<Candidate>, Vec<String>)> {
+pub(super) fn candidates(bundle: Bundle, index: Member) -> Result<(Vec<Candidate>, Vec<String>)> {
     let (mut candidates, mut other_platforms) = (Vec::new(), Vec::new());
-    let mut pending = VecDeque::from([(Member::unchecked("index.json"), Vec::new())]);
+    let mut pending = VecDeque::from([(index, Vec::new())]);
     let mut seen = 0;
     while let Some((member, tags)) = pending.pop_front() {
-        let document: Document = bundle.read_json(&member)?;
+        let document: Document = bundle.read_manifest(&member)?;
         let children = document.manifests.unwrap_or_default();
         let has_baseline =
             children.iter().flat_map(|child| &child.platform).any(Platform::is_baseline);

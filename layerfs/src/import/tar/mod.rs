@@ -12,7 +12,7 @@ use std::io::{self, Read};
 use tar::{EntryType, Header};
 
 use self::pax::Extensions;
-use super::not_an_image;
+use super::{compression, not_an_image};
 use crate::build::LayerBuilder;
 use crate::error::{damaged, unreadable};
 use crate::inode::{Kind, quoted};
@@ -27,6 +27,18 @@ pub enum Ending {
     Marked,
     /// By a digest. Some image builders leave out the marker, and even the last padding.
     Verified,
+}
+
+/// Whether `stream` starts as a tar does, under any compression.
+pub fn is_tar(stream: impl Read) -> bool {
+    let mut block = [0; BLOCK];
+    compression::decode(stream).is_ok_and(|mut plain| plain.read_exact(&mut block).is_ok())
+        && header::has_valid_checksum(&block)
+}
+
+/// Reads a tar of any compression, which must have its end marker.
+pub fn unpack_any(stream: impl Read, layer: &mut LayerBuilder) -> Result<()> {
+    unpack(compression::decode(stream)?, Ending::Marked, layer)
 }
 
 pub fn unpack(stream: impl Read, ending: Ending, layer: &mut LayerBuilder) -> Result<()> {

@@ -1,0 +1,39 @@
+//! An image of a sandbox's own files.
+
+use std::sync::Arc;
+
+use dsec_guest::IntoCallError;
+use dsec_layerfs::{Exclusions, ImageConfig};
+use dsec_protocol::Result;
+use dsec_protocol::api::{self, Commit};
+use tokio_util::sync::CancellationToken;
+
+use super::Builds;
+use super::workshop::{Files, Workshop, check_repositories};
+use crate::images::{Reporter, parse_new};
+use crate::sandboxes::Sandbox;
+
+impl Builds {
+    /// The sandbox stops while its changes are copied, and is otherwise left as it is.
+    pub async fn commit(
+        &self,
+        sandbox: &Arc<Sandbox>,
+        commit: &Commit,
+        abandoned: &CancellationToken,
+    ) -> Result<api::Image> {
+        let name = parse_new(&commit.name)?;
+        check_repositories(&commit.scrub_git)?;
+        let exclusions = Exclusions::new(&commit.exclude, commit.keep_temporary).or_fail()?;
+        let (changes, makeup, open_layers) = self.sandboxes.changes(sandbox).await?;
+        let (kind, limits) = (makeup.kind, makeup.limits);
+        let workshop =
+            Workshop { builds: self, kind, limits, reporter: Reporter::default(), abandoned };
+        let base = Files::new(makeup.layers.clone(), open_layers);
+        let files = workshop.derive(&base, None, move |it| it.commit(changes, &exclusions)).await?;
+        let (left_out, config) = match commit.changes_only {
+            true => (&makeup.layers[..], ImageConfig::default()),
+            false => (&[][..], makeup.defaults.as_config()),
+        };
+        workshop.finish((files, left_out), &commit.scrub_git, (name, config)).await
+    }
+}

@@ -1,0 +1,155 @@
+//! From the names in a create to its layers.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use dsec_guest::{IntoCallError, OpenLayer, SingleFlight, blocking};
+use dsec_layerfs::{Digest, Image, ImageName, Layer, OpenImage, Retained};
+use dsec_protocol::api::{self, Pull};
+use dsec_protocol::{Error, ErrorCode, Result};
+
+use super::{Images, Reporter, parse};
+use crate::lock;
+
+/// Working a stack out takes reading all its metadata, so the result is kept for this long.
+const STACK_LIFE: Duration = Duration::from_secs(600);
+
+/// An image with other images stacked on it.
+pub struct Resolved {
+    pub image: Image,
+    /// Each with its digest.
+    pub stacked: Vec<api::Layer>,
+    pub layers: Vec<Layer>,
+    pub open: Vec<OpenLayer>,
+}
+
+/// The digest of each image, bottom first, and its directory.
+type Recipe = Vec<(Digest, String)>;
+
+#[derive(Default)]
+pub(super) struct Stacks {
+    known: Mutex<HashMap<Recipe, (Arc<Stack>, Instant)>>,
+    making: SingleFlight<Recipe, Result<Arc<Stack>>>,
+}
+
+struct Stack {
+    layers: Vec<Layer>,
+    images: Vec<OpenImage>,
+    _variants: Vec<Retained>,
+}
+
+impl Stacks {
+    pub fn expire(&self) {
+        lock(&self.known).retain(|_, (_, used)| used.elapsed() < STACK_LIFE);
+    }
+
+    pub fn forget_those_of(&self, name: &ImageName) {
+        lock(&self.known).retain(|_, (stack, _)| stack.images.iter().all(|it| it.name != *name));
+    }
+
+    pub fn clear(&self) {
+        lock(&self.known).clear();
+    }
+}
+
+impl Images {
+    /// The built-in image is the default, and is packed on first use.
+    pub async fn resolve(
+        self: &Arc<Self>,
+        name: Option<&str>,
+        stacked: &[api::Layer],
+    ) -> Result<Resolved> {
+        let (name, most) =
+            (name.map_or_else(|| Ok(ImageName::host()), parse)?, dsec_layerfs::limits::LAYERS);
+        if stacked.len() as u64 >= most {
+            return Err(Error::invalid(format!(
+                "a sandbox has at most {most} layers; stack fewer"
+            )));
+        }
+        // The usual case takes one trip to a thread that may block.
+        if stacked.is_empty() {
+            let (images, name) = (self.clone(), name.clone());
+            match blocking(move || images.open_plain(&images.store.open_image(&name).or_fail()?))
+                .await
+            {
+                Err(error) if error.code == ErrorCode::NotFound => {}
+                resolved => return resolved,
+            }
+        }
+        let (mut parts, mut stacked) =
+            (vec![(self.open(name).await?, "/".to_owned())], stacked.to_vec());
+        for layer in &mut stacked {
+            layer.validate()?;
+            let image = self.open(parse(&layer.name)?).await?;
+            layer.digest = Some(image.digest.to_string());
+            parts.push((image, layer.path.clone().unwrap_or_default()));
+        }
+        let (images, image) = (self.clone(), Image::clone(&parts[0].0));
+        let stack = self.stack(parts).await?;
+        blocking(move || {
+            let open = images.factory.open_layers(&stack.layers)?;
+            Ok(Resolved { image, stacked, layers: stack.layers.clone(), open })
+        })
+        .await
+    }
+
+    fn open_plain(&self, image: &OpenImage) -> Result<Resolved> {
+        let (open, layers) = (self.factory.open_layers(&image.layers)?, image.layers.clone());
+        Ok(Resolved { image: Image::clone(image), stacked: Vec::new(), layers, open })
+    }
+
+    /// Pulls an image that is missing, unless its name is a bare word. That is more likely a slip of
+    /// the pen than a wish for whatever a public registry has under it.
+    async fn open(self: &Arc<Self>, name: ImageName) -> Result<OpenImage> {
+        let mut pull = Pull::default();
+        pull.reference = name.to_string();
+        let may_pull = pull.reference.contains(['/', ':', '@']);
+        self.open_or_pull(name, may_pull.then_some(pull), Reporter::default()).await
+    }
+
+    pub async fn open_or_pull(
+        self: &Arc<Self>,
+        name: ImageName,
+        pull: Option<Pull>,
+        reporter: Reporter<'_>,
+    ) -> Result<OpenImage> {
+        let open = || {
+            let name = name.clone();
+            self.run(move |images, _| images.store.open_image(&name))
+        };
+        match (open().await, pull) {
+            (Err(error), Some(mut pull))
+                if error.code == ErrorCode::NotFound && !name.is_host() =>
+            {
+                pull.if_missing = true;
+                self.pull(&pull, reporter).await?;
+                open().await
+            }
+            (opened, _) => opened,
+        }
+    }
+
+    async fn stack(self: &Arc<Self>, parts: Vec<(OpenImage, String)>) -> Result<Arc<Stack>> {
+        let recipe: Recipe =
+            parts.iter().map(|(image, path)| (image.digest, path.clone())).collect();
+        let make = async {
+            let known = lock(&self.stacks.known).get(&recipe).map(|(stack, _)| stack.clone());
+            let stack = match known {
+                Some(stack) => stack,
+                None => self.run(move |images, _| images.make_stack(parts)).await?,
+            };
+            lock(&self.stacks.known).insert(recipe.clone(), (stack.clone(), Instant::now()));
+            Ok(stack)
+        };
+        self.stacks.making.run(recipe.clone(), make).await
+    }
+
+    fn make_stack(&self, parts: Vec<(OpenImage, String)>) -> dsec_layerfs::Result<Arc<Stack>> {
+        let additions: Vec<_> =
+            parts[1..].iter().map(|(it, path)| (&it.layers[..], &path[..])).collect();
+        let (layers, _variants) = self.store.stack(&parts[0].0.layers, &additions)?;
+        let images = parts.into_iter().map(|(image, _)| image).collect();
+        Ok(Arc::new(Stack { layers, images, _variants }))
+    }
+}

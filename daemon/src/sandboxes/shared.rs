@@ -1,0 +1,120 @@
+//! Snapshots in the shared store, where each is a record under its id, and one under its name. The
+//! host that has taken one keeps a whole copy. Every method blocks.
+
+use std::collections::BTreeMap;
+
+use dsec_guest::{Checkpoint, IntoCallError};
+use dsec_layerfs::Digest;
+use dsec_protocol::{Error, ErrorCode, Result, api};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Sandboxes;
+use super::record::SnapshotRecord;
+use crate::lock;
+
+const VERSION: u32 = 1;
+
+/// The blobs of its record are those of the checkpoint, and then those of the history.
+#[derive(Serialize, Deserialize)]
+struct SharedSnapshot {
+    version: u32,
+    record: SnapshotRecord,
+    /// The files of its journal.
+    history: Vec<(String, Digest)>,
+}
+
+impl SharedSnapshot {
+    fn parse(document: Value) -> Result<Self> {
+        if document["version"].as_u64() > Some(VERSION.into()) {
+            let message = "the snapshot is from a newer dsec; upgrade this one";
+            return Err(Error::new(ErrorCode::Unsupported, message));
+        }
+        let shared: Self = serde_json::from_value(document).map_err(Error::platform)?;
+        // They become parts of paths.
+        let mut names = shared
+            .history
+            .iter()
+            .map(|it| &it.0)
+            .chain(std::iter::once(&shared.record.snapshot.id));
+        if let Some(name) = names.find(|name| name.contains('/') || name.starts_with('.')) {
+            return Err(Error::platform(format!("a shared snapshot names the file {name:?}")));
+        }
+        Ok(shared)
+    }
+}
+
+impl Sandboxes {
+    /// This host's snapshots and those in the shared store, oldest first.
+    pub fn list_all_snapshots(&self) -> Result<Vec<api::Snapshot>> {
+        let own: Vec<_> = lock(&self.snapshots).values().cloned().collect();
+        let shared =
+            self.images.store.records().or_fail()?.into_iter().flat_map(SharedSnapshot::parse);
+        let mut all: BTreeMap<_, _> =
+            shared.map(|it| (it.record.snapshot.id.clone(), it.record.snapshot)).collect();
+        for SnapshotRecord { snapshot, is_shared, .. } in own {
+            if !is_shared
+                || all.contains_key(&snapshot.id)
+                || !self.forget_if_unshared(&snapshot.id)?
+            {
+                all.insert(snapshot.id.clone(), snapshot);
+            }
+        }
+        let mut all: Vec<_> = all.into_values().collect();
+        all.sort_by_key(|snapshot| snapshot.created_ms);
+        Ok(all)
+    }
+
+    pub(super) fn share(&self, record: &SnapshotRecord, checkpoint: &Checkpoint) -> Result<()> {
+        let (snapshot, writer) = (&record.snapshot, self.images.store.writer().or_fail()?);
+        let history = self.shelf.export(&snapshot.id, |bytes| writer.add_bytes(bytes).or_fail())?;
+        let mut blobs = self.factory.checkpoints().blobs(checkpoint)?;
+        blobs.extend(history.iter().map(|(_, blob)| blob));
+        let names: Vec<_> =
+            [&snapshot.id].into_iter().chain(&snapshot.name).map(|it| key(it)).collect();
+        let document = SharedSnapshot { version: VERSION, record: record.clone(), history };
+        let shared =
+            writer.share(&names.iter().map(String::as_str).collect::<Vec<_>>(), document, &blobs);
+        shared.map_err(|error| Error::platform(format!("cannot share the snapshot: {error}")))
+    }
+
+    pub(super) fn unshare(&self, snapshot: &api::Snapshot) -> Result<()> {
+        let store = &self.images.store;
+        if let Some(name) = &snapshot.name
+            && self.find_shared(name)?.is_some_and(|named| named.snapshot.id == snapshot.id)
+        {
+            store.remove_record(&key(name)).or_fail()?;
+        }
+        store.remove_record(&key(&snapshot.id)).or_fail().map(drop)
+    }
+
+    pub(super) fn find_shared(&self, wanted: &str) -> Result<Option<SnapshotRecord>> {
+        let document = self.images.store.record(&key(wanted)).or_fail()?;
+        Ok(document.map(SharedSnapshot::parse).transpose()?.map(|shared| shared.record))
+    }
+
+    /// Drops this host's copy of a snapshot that another host has removed, and says whether it has.
+    pub(super) fn forget_if_unshared(&self, id: &str) -> Result<bool> {
+        let is_gone = self.images.store.shared_url().is_some() && self.find_shared(id)?.is_none();
+        if is_gone {
+            self.forget_snapshot(id);
+        }
+        Ok(is_gone)
+    }
+
+    /// Another host's snapshot, with its history on the shelf. Its pages stay in the shared store.
+    pub(super) fn open_shared(&self, id: &str) -> Result<Option<Checkpoint>> {
+        let store = &self.images.store;
+        let Some((document, blobs, _retained)) = store.open_record(&key(id)).or_fail()? else {
+            return Ok(None);
+        };
+        let SharedSnapshot { history, .. } = SharedSnapshot::parse(document)?;
+        self.shelf.import(id, &history, |blob| store.read_blob(blob).map_err(Error::platform))?;
+        let own_blobs = &blobs[..blobs.len().saturating_sub(history.len())];
+        self.factory.checkpoints().adopt(id, own_blobs).map(Some)
+    }
+}
+
+fn key(id_or_name: &str) -> String {
+    format!("snapshot/{id_or_name}")
+}

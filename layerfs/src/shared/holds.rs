@@ -1,0 +1,96 @@
+//! A host's hold: the list of the shared blobs that its sandboxes and snapshots need, named or not.
+
+use std::collections::HashSet;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use super::Shared;
+use crate::{Digest, Result, lock};
+
+pub(super) const HOLDS: &str = "holds";
+
+/// A host that has not written its hold for this long is taken to be gone.
+pub(super) const HOLD_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
+const RENEW_EVERY: Duration = Duration::from_secs(24 * 3600);
+
+#[derive(Debug, Default)]
+pub struct Holds {
+    state: Mutex<State>,
+    /// Unset until the hold of an earlier daemon has been read. Locked during a write, so that all
+    /// who wait meanwhile share the next one.
+    written: Mutex<Option<Written>>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    wanted: HashSet<Digest>,
+    /// Those of them that were in the store once the hold was.
+    kept: HashSet<Digest>,
+}
+
+#[derive(Debug)]
+struct Written {
+    /// Unknown after a failure.
+    blobs: Option<HashSet<Digest>>,
+    at: Option<Instant>,
+}
+
+impl Shared {
+    /// Whether the blob is sure to be whole in the store, and to stay.
+    pub fn keeps(&self, blob: &Digest) -> bool {
+        lock(&self.holds.state).kept.contains(blob)
+    }
+
+    /// Holds `blobs`, if `are_safe` then finds that something else has kept them so far.
+    pub fn hold(&self, blobs: &[Digest], are_safe: impl FnOnce() -> Result<bool>) -> Result<bool> {
+        let mut state = lock(&self.holds.state);
+        if blobs.iter().all(|blob| state.kept.contains(blob)) {
+            return Ok(true);
+        }
+        state.wanted.extend(blobs);
+        drop(state);
+        self.write_hold(|_| {})?;
+        if !are_safe()? {
+            return Ok(false);
+        }
+        let State { wanted, kept } = &mut *lock(&self.holds.state);
+        kept.extend(blobs.iter().filter(|blob| wanted.contains(blob)));
+        Ok(true)
+    }
+
+    /// Lets go of the blobs that are not needed.
+    pub fn hold_only(&self, is_needed: impl Fn(&Digest) -> bool) -> Result<()> {
+        self.write_hold(|State { wanted, kept }| {
+            wanted.retain(is_needed);
+            kept.retain(|blob| wanted.contains(blob));
+        })
+    }
+
+    fn write_hold(&self, change: impl FnOnce(&mut State)) -> Result<()> {
+        let (key, mut written) = (format!("{HOLDS}/{}", self.host), lock(&self.holds.written));
+        let written = match &mut *written {
+            Some(written) => written,
+            None => {
+                let earlier: HashSet<_> = self.digests(&key)?.into_iter().collect();
+                lock(&self.holds.state).wanted.extend(&earlier);
+                written.insert(Written { blobs: Some(earlier), at: None })
+            }
+        };
+        let mut state = lock(&self.holds.state);
+        change(&mut state);
+        let is_fresh = written.at.is_some_and(|at| at.elapsed() < RENEW_EVERY);
+        if written.blobs.as_ref() == Some(&state.wanted) && (is_fresh || state.wanted.is_empty()) {
+            return Ok(());
+        }
+        let blobs = state.wanted.clone();
+        drop(state);
+        written.blobs = None;
+        if blobs.is_empty() {
+            self.bucket.delete(&key)?
+        } else {
+            self.put_digests(&key, &blobs)?
+        }
+        *written = Written { blobs: Some(blobs), at: Some(Instant::now()) };
+        Ok(())
+    }
+}

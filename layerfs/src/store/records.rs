@@ -1,0 +1,88 @@
+//! Records: documents that other hosts find by name, and that keep blobs in the shared store.
+//! Without a shared store there are none.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Retained, Store, Transaction};
+use crate::shared::SharedRoot;
+use crate::{Digest, Result};
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Record<T> {
+    name: String,
+    pub blobs: Vec<Digest>,
+    document: T,
+}
+
+impl<T: Serialize + DeserializeOwned + Send> SharedRoot for Record<T> {
+    const DIRECTORY: &str = "records";
+
+    fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+impl Transaction {
+    /// Files `document` in the shared store under each of `names`, with `blobs`. Those must be in
+    /// this transaction, or pinned. Nothing is committed on this host.
+    pub fn share<T: Serialize + DeserializeOwned + Send>(
+        self,
+        names: &[&str],
+        document: T,
+        blobs: &[Digest],
+    ) -> Result<()> {
+        let Some(shared) = &self.store().shared else { return Ok(()) };
+        for blob in blobs.iter().filter(|blob| !self.store().is_remote(blob)) {
+            self.store().note(blob).iter().try_for_each(|note| shared.set_note(blob, note))?;
+        }
+        let mut record = Record { name: String::new(), blobs: blobs.to_vec(), document };
+        self.upload(shared, blobs, || {
+            names.iter().try_for_each(|name| {
+                (*name).clone_into(&mut record.name);
+                shared.put_root(&record)
+            })
+        })
+    }
+}
+
+impl Store {
+    /// The document that is filed as `name`.
+    pub fn record<T: Serialize + DeserializeOwned + Send>(&self, name: &str) -> Result<Option<T>> {
+        Ok(self.whole_record(name)?.map(|record| record.document))
+    }
+
+    /// The same, and its blobs, which stay while they are retained or pinned.
+    pub fn open_record<T: Serialize + DeserializeOwned + Send>(
+        &self,
+        name: &str,
+    ) -> Result<Option<(T, Vec<Digest>, Retained)>> {
+        while let Some(Record { blobs, document, .. }) = self.whole_record::<T>(name)? {
+            let retained = self.retain(blobs.clone());
+            let is_current =
+                || Ok(self.whole_record::<T>(name)?.is_some_and(|now| now.blobs == blobs));
+            if self.secure(&blobs, is_current)? {
+                return Ok(Some((document, blobs, retained)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The documents of all records, once for each of their names.
+    pub fn records<T: Serialize + DeserializeOwned + Send>(&self) -> Result<Vec<T>> {
+        let records = self.shared.as_ref().map(|shared| shared.roots::<Record<T>>()).transpose()?;
+        Ok(records.into_iter().flatten().map(|record| record.document).collect())
+    }
+
+    /// Removes a name, and says whether it was there.
+    pub fn remove_record(&self, name: &str) -> Result<bool> {
+        self.shared.as_ref().map_or(Ok(false), |shared| shared.remove_root::<Record<()>>(name))
+    }
+
+    fn whole_record<T: Serialize + DeserializeOwned + Send>(
+        &self,
+        name: &str,
+    ) -> Result<Option<Record<T>>> {
+        self.shared.as_ref().map_or(Ok(None), |shared| shared.root(name))
+    }
+}
