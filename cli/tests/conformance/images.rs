@@ -17,7 +17,7 @@ cases![
     whiteouts_hide_lower_layers_and_never_show,
     links_cross_layers_and_dot_dot_stops_at_the_root,
     modes_owners_and_capabilities_are_kept,
-    forty_layers_stack_in_order,
+    a_hundred_layers_stack_in_order,
     writes_reach_neither_the_image_nor_a_neighbour,
     a_sandbox_outlives_its_image,
 ];
@@ -101,11 +101,11 @@ fn modes_owners_and_capabilities_are_kept(suite: &Suite) {
     assert_eq!(sandbox.sh(attributes), "4755 0:0\n1777 0:0\n644 1234:5678\n");
 }
 
-fn forty_layers_stack_in_order(suite: &Suite) {
+fn a_hundred_layers_stack_in_order(suite: &Suite) {
     let layer =
         |number| tarball().file(&format!("each/{number}"), "").file("top", format!("{number}"));
-    let layers: Vec<_> = (1..=40).map(layer).collect();
-    assert_eq!(seen_in(suite, &layers, "ls /each | wc -l; cat /top"), "40\n40");
+    let layers: Vec<_> = (1..=100).map(layer).collect();
+    assert_eq!(seen_in(suite, &layers, "ls /each | wc -l; cat /top"), "100\n100");
 }
 
 fn writes_reach_neither_the_image_nor_a_neighbour(suite: &Suite) {

@@ -13,15 +13,19 @@ macro_rules! cases {
 }
 
 mod blame;
+mod builds;
 mod commands;
+mod commits;
 mod daemon;
 mod files;
 mod images;
 mod journal;
+mod layers;
 mod lifetimes;
 mod limits;
 mod sandboxes;
 mod sessions;
+mod sharing;
 mod signals;
 mod snapshots;
 mod software;
@@ -50,6 +54,10 @@ pub fn run(kind: Kind, own: &[&[Case]]) -> ExitCode {
         limits::CASES,
         blame::CASES,
         images::CASES,
+        layers::CASES,
+        commits::CASES,
+        builds::CASES,
+        sharing::CASES,
         software::CASES,
         sandboxes::CASES,
         sessions::CASES,

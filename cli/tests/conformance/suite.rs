@@ -1,6 +1,7 @@
 //! The daemon and the sandboxes that the cases use.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use dsec_protocol::api::{Kind, Spec};
@@ -31,6 +32,18 @@ impl Suite {
         home.command("cp").arg("-r").arg(store).arg("home/store").succeeds();
         home.import("busybox", &[], &json!({}));
         Self { kind, home }
+    }
+
+    /// Another host, with no images, that keeps them in the directory `store`. It starts with this
+    /// one's templates, which spares it a boot.
+    pub fn neighbour(&self, store: &Path, settings: &str) -> Self {
+        self.shared();
+        let home = Home::new();
+        home.configure(&format!("store = {store:?}\n{settings}"));
+        let copy = r#"mkdir home/store; for part in format pins blobs chunks; do cp -rl "$0/$part" home/store; done"#;
+        home.command("sh").args(["-ec", copy]).arg(self.home.path().join("store")).succeeds();
+        home.dsec("image gc").succeeds();
+        Self { kind: self.kind, home }
     }
 
     /// The most volatile place whose files a snapshot holds.

@@ -27,6 +27,8 @@ pub struct Home {
     /// Holds the state directory and the test's own files. `dsec` runs in it.
     scratch: PathBuf,
     janitor: Child,
+    /// For every program, and so for the daemon.
+    pub variables: Vec<(&'static str, &'static str)>,
 }
 
 impl Home {
@@ -36,7 +38,7 @@ impl Home {
         janitor.args(["-c", JANITOR, DSEC]).current_dir(&scratch).env_remove("DSEC_HOST");
         janitor.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null());
         janitor.stderr(fs::File::create(scratch.join("janitor.log")).unwrap());
-        Self { janitor: janitor.spawn().unwrap(), scratch }
+        Self { janitor: janitor.spawn().unwrap(), scratch, variables: Vec::new() }
     }
 
     /// A home on a disk of its own, of `size` such as `8m`.
@@ -60,6 +62,9 @@ impl Home {
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
         command.current_dir(&self.scratch).env("DSEC_HOME", self.path()).env_remove("DSEC_HOST");
+        // No test may reach Docker Hub, or read the credentials of whoever runs it.
+        command.env("DSEC_REGISTRY", "").env("DOCKER_CONFIG", self.scratch("docker"));
+        command.envs(self.variables.iter().copied());
         command
     }
 
@@ -99,6 +104,24 @@ impl Home {
         self.dsec("shutdown").succeeds();
         fs::create_dir_all(self.path()).unwrap();
         fs::write(self.path().join("dsecd.toml"), settings).unwrap();
+    }
+
+    /// Writes files, with their directories, in the test's own.
+    pub fn write(&self, files: &[(&str, &str)]) {
+        for (path, content) in files {
+            let path = self.scratch(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, content).unwrap();
+        }
+    }
+
+    /// The process that serves its shared layers, while there is one.
+    pub fn layer_server(&self) -> Option<i32> {
+        let wanted = format!("dsec-layers\0{}\0", self.path().display());
+        let is_it = |process: &PathBuf| {
+            fs::read(process.join("cmdline")).is_ok_and(|it| it == wanted.as_bytes())
+        };
+        super::census::entries("/proc").into_iter().find(is_it)?.file_name()?.to_str()?.parse().ok()
     }
 
     pub fn kill_daemon(&self) {

@@ -7,6 +7,7 @@ mod bundles;
 mod disks;
 mod files;
 mod host;
+mod sharing;
 mod stacking;
 mod store;
 mod support;
