@@ -7,6 +7,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, RwLock, Weak};
+use std::thread;
+use std::time::Duration;
 
 use dsec_agent::context::Context;
 use dsec_layerfs::{Digest, Store};
@@ -17,6 +19,10 @@ use crate::origin::Origin;
 use crate::{IntoCallError, lock, sys};
 
 const PREFIX: &str = "checkpoint-";
+
+/// A sweep that finds no gap between opens within a second is left to the next.
+const SWEEP_TRIES: u32 = 200;
+const SWEEP_RETRY: Duration = Duration::from_millis(5);
 
 /// The id of the checkpoint that has this name in the store, if it is a checkpoint's.
 pub(crate) fn id_in(name: &str) -> Option<&str> {
@@ -122,9 +128,9 @@ impl Checkpoints {
         Ok(self.hold(Origin::new(&name, snapshot, None)))
     }
 
-    /// All the blobs of a checkpoint that is persisted.
-    pub fn blobs(&self, checkpoint: &Checkpoint) -> Result<Vec<Digest>> {
-        Snapshot::blobs(&self.store, &checkpoint.0.name).or_fail()
+    /// All the blobs of the checkpoint `id`, which is persisted.
+    pub fn blobs(&self, id: &str) -> Result<Vec<Digest>> {
+        Snapshot::blobs(&self.store, &format!("{PREFIX}{id}")).or_fail()
     }
 
     /// Opens another host's checkpoint `id`, whose `blobs` the caller retains.
@@ -138,7 +144,10 @@ impl Checkpoints {
     ///
     /// Whoever lists a checkpoint holds it until it is listed, so the list is asked for last.
     pub fn sweep(&self, listed: impl FnOnce() -> BTreeSet<String>) -> Result<()> {
-        let _sweeping = self.sweeping.write();
+        // To wait in line would hold up all who come later, and an open may wait for a shared store.
+        let try_lock =
+            |_| self.sweeping.try_write().inspect_err(|_| thread::sleep(SWEEP_RETRY)).ok();
+        let Some(_sweeping) = (0..SWEEP_TRIES).find_map(try_lock) else { return Ok(()) };
         let mut unused = Snapshot::names(&self.store).or_fail()?;
         let mut held = lock(&self.held);
         held.retain(|_, origin| origin.strong_count() > 0);

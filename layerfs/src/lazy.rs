@@ -1,6 +1,7 @@
 //! A layer of the shared store, whose data is fetched when it is read, or just before.
 
 use std::collections::{HashSet, VecDeque};
+use std::ops::Range;
 use std::sync::Mutex;
 
 use crate::{Blob, Digest, Result, Store, erofs, lock};
@@ -33,7 +34,7 @@ struct Reads {
 }
 
 impl LazyLayer {
-    /// Fetches the layer's list of chunks and all its metadata, so that no lookup waits for the store.
+    /// Fetches the layer's list of chunks and all its metadata, which lookups then find in the cache.
     pub fn open(store: &Store, digest: Digest) -> Result<Self> {
         let blob = store.blob(&digest)?;
         let layer = Self { store: store.clone(), digest, blob, reads: Mutex::default() };
@@ -53,7 +54,8 @@ impl LazyLayer {
         self.store.prefetch(&earlier.copied().collect::<Vec<_>>());
     }
 
-    /// Adds what has been read since the last call to what all hosts prefetch.
+    /// Adds what has been read since the last call to what all hosts prefetch. If that grows too
+    /// long, what was added longest ago makes room.
     pub fn remember_reads(&self) -> Result<()> {
         let unsaved = std::mem::take(&mut lock(&self.reads).unsaved);
         if unsaved.is_empty() {
@@ -62,12 +64,17 @@ impl LazyLayer {
         let mut chunks = self.remembered();
         let known: HashSet<_> = chunks.iter().copied().collect();
         chunks.extend(unsaved.into_iter().filter(|chunk| !known.contains(chunk)));
-        chunks.truncate(MAX_REMEMBERED);
         if chunks.len() == known.len() {
             return Ok(());
         }
+        chunks.drain(..chunks.len().saturating_sub(MAX_REMEMBERED));
         let note: Vec<_> = chunks.iter().flat_map(|chunk| (*chunk as u64).to_le_bytes()).collect();
         self.store.set_note(&self.digest, &note)
+    }
+
+    /// Whether reading `range` would have to wait for the store.
+    pub fn lacks(&self, range: Range<u64>) -> bool {
+        self.store.lacks(self.blob.extents_in(range))
     }
 
     /// Fills `into` from `offset`. Beyond its end, the layer reads as zeros.
@@ -106,9 +113,6 @@ impl LazyLayer {
 impl Reads {
     /// Returns how many of the following chunks are worth fetching now.
     fn add(&mut self, chunk: usize) -> usize {
-        if self.seen.len() < MAX_REMEMBERED && self.seen.insert(chunk) {
-            self.unsaved.push(chunk);
-        }
         if self.streaks.iter().any(|(last, _)| *last == chunk) {
             return 0;
         }
@@ -116,6 +120,10 @@ impl Reads {
         let length = continued.and_then(|it| self.streaks.remove(it)).map_or(1, |it| it.1 + 1);
         self.streaks.push_front((chunk, length));
         self.streaks.truncate(MAX_STREAKS);
+        // A scan of the whole image says nothing of the next run, and is fetched ahead of anyway.
+        if length <= MAX_AHEAD && self.seen.len() < MAX_REMEMBERED && self.seen.insert(chunk) {
+            self.unsaved.push(chunk);
+        }
         if length < STREAK_TO_FOLLOW { 0 } else { length.min(MAX_AHEAD) }
     }
 }
@@ -130,5 +138,6 @@ mod tests {
         let ahead = [7, 90, 8, 8, 50, 9, 10, 30, 11].map(|chunk| reads.add(chunk));
         assert_eq!(ahead, [0, 0, 0, 0, 0, 0, 4, 0, 5]);
         assert_eq!((12..100).map(|chunk| reads.add(chunk)).max(), Some(MAX_AHEAD));
+        assert_eq!(reads.unsaved.last(), Some(&38));
     }
 }

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use dsec_layerfs::{CHUNK_SIZE, Digest, Store};
+use dsec_layerfs::{CHUNK_SIZE, Digest, Extent, Store};
 
 use crate::capture::Stager;
 use crate::error::Context;
@@ -52,8 +52,8 @@ impl<'a> DiskReader<'a> {
         Ok(())
     }
 
-    /// Starts to fetch from a shared store what `range` of the disk needs.
-    pub fn prefetch(&self, range: Range<u64>) {
+    /// The chunks that `range` of the disk needs.
+    pub fn extents(&self, range: Range<u64>) -> Vec<Extent> {
         let (map, start) = (self.snapshot.map(), self.snapshot.layout().memory_size());
         let (mut position, mut extents) = (start + range.start, Vec::new());
         while position < (start + range.end).min(self.snapshot.layout().size()) {
@@ -66,7 +66,7 @@ impl<'a> DiskReader<'a> {
             };
         }
         extents.dedup();
-        self.store.prefetch(&extents);
+        extents
     }
 
     /// Makes the empty `file` a sparse copy of a snapshot that has no memory.

@@ -4,10 +4,12 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 /// How often a stopped clock is looked at by someone who waits for it.
 const RECHECK: Duration = Duration::from_millis(100);
+
+const LONGEST_GRACE: Duration = Duration::from_secs(1);
 
 /// Adds up the time for which at least one reason to wait holds.
 #[derive(Default)]
@@ -72,7 +74,12 @@ impl<'a> Clock<'a> {
     pub async fn reach(&self, limit: Duration) {
         while let Some(left) = limit.checked_sub(self.read().0) {
             let stopped = self.unread.is_holding() || self.freezes.0.is_holding();
-            sleep(if stopped { left.max(RECHECK) } else { left }).await;
+            let due = Instant::now() + if stopped { left.max(RECHECK) } else { left };
+            sleep_until(due).await;
+            // The whole machine may have waited for the store, and then word of that is on its way.
+            if due.elapsed() > RECHECK {
+                sleep(due.elapsed().min(LONGEST_GRACE)).await;
+            }
         }
     }
 

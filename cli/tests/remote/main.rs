@@ -40,6 +40,9 @@ impl Home {
     fn sh(&self, script: &str) -> String {
         let buildah = r#"buildah() { command buildah --root "$PWD/buildah" --runroot "$PWD/run" --storage-driver vfs "$@"; }"#;
         let mut command = self.command("sh");
+        if !self.scratch("docker").exists() {
+            self.write(&[("docker/config.json", "{}")]);
+        }
         command.env("REGISTRY_AUTH_FILE", self.scratch("docker/config.json"));
         command.args(["-ec", &format!("{buildah}\n{script}")]).succeeds()
     }

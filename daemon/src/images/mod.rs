@@ -104,11 +104,11 @@ impl Images {
 
     /// Returns how much it has freed.
     pub async fn collect_garbage(self: &Arc<Self>) -> Result<ByteSize> {
-        self.run(|images, _| {
+        self.run(|images, cancel| {
             images.stacks.clear();
             // A mount would keep a deleted layer's disk space.
             images.factory.forget_all_layers();
-            images.store.collect_all_garbage().map(ByteSize)
+            images.store.collect_all_garbage(cancel).map(ByteSize)
         })
         .await
     }

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use dsec_guest::{Factory, Handle, agent, blocking};
+use dsec_layerfs::blobs_of;
 use dsec_protocol::{Error, Progress, Result};
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
@@ -105,7 +106,11 @@ impl Sandboxes {
                     guest.tell_soon(agent::Request::Thaw {});
                 }
                 // Without its layers it runs on, and only its snapshots fail.
-                let layers = self.factory.open_layers(&record.makeup.layers).unwrap_or_default();
+                let layers = self.factory.open_layers(&record.makeup.layers).unwrap_or_else(|_| {
+                    // It may still read them, so they stay for as long as this daemon does.
+                    std::mem::forget(self.images.store.retain(blobs_of(&record.makeup.layers)));
+                    Vec::new()
+                });
                 Life::Running(Running::new(guest, &record.makeup, layers))
             }
             Err(error) => {

@@ -45,7 +45,9 @@ impl Sandboxes {
             let running = self.wake(sandbox).await?;
             if let Some(_held) = sandbox.hold(&running.guest).await {
                 let recorded = sandbox.begin(key, request)?;
-                return Ok(recorded.inspect(|it| spawn(sandbox, &running, it.clone())));
+                return Ok(recorded.inspect(|it| {
+                    spawn(sandbox, &running, it.clone(), running.guest.time_waited())
+                }));
             }
         }
     }
@@ -70,7 +72,7 @@ pub(super) fn take_up(
     journal: &Arc<crate::journal::Journal>,
 ) {
     for call in journal.running().into_iter().filter(|call| call.command().is_some()) {
-        spawn(sandbox, running, Recorded { journal: journal.clone(), call });
+        spawn(sandbox, running, Recorded { journal: journal.clone(), call }, Duration::ZERO);
     }
 }
 
@@ -78,6 +80,7 @@ fn spawn(
     sandbox: &Arc<Sandbox>,
     Running { guest, makeup, settled, .. }: &Running,
     recorded: Recorded,
+    waited_before: Duration,
 ) {
     let Some(mut command) = recorded.call.command().cloned() else { return };
     makeup.defaults.apply(&mut command);
@@ -86,6 +89,7 @@ fn spawn(
         guest: guest.clone(),
         settled: settled.clone(),
         recorded,
+        waited_before,
     };
     let turn = sandbox.queue_up();
     tokio::spawn(async move { driver.run(command, turn.await).await });
@@ -96,6 +100,8 @@ struct Driver {
     guest: Arc<Guest>,
     settled: Arc<Mutex<Vec<u64>>>,
     recorded: Recorded,
+    /// How much of the guest's waiting for the store came before the command.
+    waited_before: Duration,
 }
 
 impl Driver {
@@ -155,6 +161,7 @@ impl Driver {
             result = pass_input => result,
             result = pass_controls => result,
             _ = call.await_end() => Ok(None),
+            never = self.guest.pass_on_waits(self.waited_before) => match never {},
         }
     }
 
@@ -176,7 +183,7 @@ impl Driver {
         mut events: Events<agent::Response>,
     ) -> Result<Option<Response>> {
         let Recorded { journal, call } = &self.recorded;
-        let waited_before = self.guest.time_waited();
+        let frozen_before = self.guest.time_frozen();
         // A session's command may first have to wait for others.
         let mut left =
             command.timeout_ms.filter(|_| command.session.is_none()).map(Duration::from_millis);
@@ -194,7 +201,9 @@ impl Driver {
                 Event::Output(Stream::Stderr, bytes) => (Stream::Stderr, bytes),
                 Event::Output(_, bytes) => (Stream::Stdout, bytes),
                 Event::Done(Ok(agent::Response::Exit(exit))) => {
-                    check_timeout(&exit, self.guest.time_waited() - waited_before)?;
+                    let waited = self.guest.time_waited() - self.waited_before;
+                    let frozen = self.guest.time_frozen().saturating_sub(frozen_before);
+                    check_timeout(command, &exit, waited, frozen)?;
                     return Ok(Some(Response::Exit(exit)));
                 }
                 Event::Done(Ok(_)) => return Err(agent_fault("did not say how the command ended")),
@@ -213,9 +222,13 @@ impl Driver {
 
 /// An agent learns of waits for the store a moment late, or much later if its machine has stood
 /// still through one. A timeout that it has declared meanwhile is not the command's doing.
-fn check_timeout(exit: &Exit, waited: Duration) -> Result<()> {
-    let allowed_for = Duration::from_micros(exit.stalled_us);
-    if exit.outcome != Outcome::TimedOut || waited <= allowed_for + WAIT_SLACK {
+fn check_timeout(command: &Command, exit: &Exit, waited: Duration, frozen: Duration) -> Result<()> {
+    let allowed_for = Duration::from_micros(exit.stalled_us).saturating_sub(frozen);
+    let own_time =
+        Duration::from_micros(exit.duration_us).saturating_sub(waited.saturating_sub(allowed_for));
+    let timeout = Duration::from_millis(command.timeout_ms.unwrap_or_default());
+    if exit.outcome != Outcome::TimedOut || waited <= WAIT_SLACK || own_time + WAIT_SLACK >= timeout
+    {
         return Ok(());
     }
     let message = format!("the command ran out of time after waiting {waited:.1?} for the store");

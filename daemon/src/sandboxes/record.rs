@@ -112,9 +112,9 @@ pub struct SnapshotRecord {
     pub makeup: Makeup,
     /// That of the call that took it.
     pub key: Option<String>,
-    /// Whether it was put into the shared store, where any host may remove it.
+    /// The shared store that it was put into, where any host may remove it.
     #[serde(default)]
-    pub is_shared: bool,
+    pub shared_in: Option<String>,
 }
 
 #[cfg(test)]

@@ -52,12 +52,10 @@ impl Sandboxes {
             self.images.store.records().or_fail()?.into_iter().flat_map(SharedSnapshot::parse);
         let mut all: BTreeMap<_, _> =
             shared.map(|it| (it.record.snapshot.id.clone(), it.record.snapshot)).collect();
-        for SnapshotRecord { snapshot, is_shared, .. } in own {
-            if !is_shared
-                || all.contains_key(&snapshot.id)
-                || !self.forget_if_unshared(&snapshot.id)?
-            {
-                all.insert(snapshot.id.clone(), snapshot);
+        for record in own {
+            let id = &record.snapshot.id;
+            if !self.is_shared(&record) || all.contains_key(id) || !self.forget_if_unshared(id)? {
+                all.insert(id.clone(), record.snapshot);
             }
         }
         let mut all: Vec<_> = all.into_values().collect();
@@ -65,10 +63,35 @@ impl Sandboxes {
         Ok(all)
     }
 
-    pub(super) fn share(&self, record: &SnapshotRecord, checkpoint: &Checkpoint) -> Result<()> {
+    /// Whether it is in the store that this daemon has. Any other is this host's alone.
+    pub(super) fn is_shared(&self, record: &SnapshotRecord) -> bool {
+        record.shared_in.is_some() && record.shared_in == self.images.store.shared_url()
+    }
+
+    /// Gives other hosts a snapshot of this one's, or else removes it.
+    pub(super) fn share(&self, mut record: SnapshotRecord) -> Result<api::Snapshot> {
+        record.shared_in = self.images.store.shared_url();
+        let id = &record.snapshot.id;
+        let note_down = |()| {
+            let mut snapshots = lock(&self.snapshots);
+            let removed =
+                || Error::invalid(format!("snapshot {id} was removed while it was shared"));
+            let listed = snapshots.get_mut(id).ok_or_else(removed)?;
+            self.snapshot_records.save(id, &record).map(|()| *listed = record.clone())?;
+            drop(snapshots);
+            self.snapshot_records.flush(id)
+        };
+        self.upload(&record).and_then(note_down).inspect_err(|_| {
+            self.forget_snapshot(id);
+            let _ = self.unshare(&record.snapshot);
+        })?;
+        Ok(record.snapshot)
+    }
+
+    fn upload(&self, record: &SnapshotRecord) -> Result<()> {
         let (snapshot, writer) = (&record.snapshot, self.images.store.writer().or_fail()?);
         let history = self.shelf.export(&snapshot.id, |bytes| writer.add_bytes(bytes).or_fail())?;
-        let mut blobs = self.factory.checkpoints().blobs(checkpoint)?;
+        let mut blobs = self.factory.checkpoints().blobs(&snapshot.id)?;
         blobs.extend(history.iter().map(|(_, blob)| blob));
         let names: Vec<_> =
             [&snapshot.id].into_iter().chain(&snapshot.name).map(|it| key(it)).collect();
@@ -90,12 +113,15 @@ impl Sandboxes {
 
     pub(super) fn find_shared(&self, wanted: &str) -> Result<Option<SnapshotRecord>> {
         let document = self.images.store.record(&key(wanted)).or_fail()?;
-        Ok(document.map(SharedSnapshot::parse).transpose()?.map(|shared| shared.record))
+        // Other hosts may spell the store's address differently.
+        let shared_in = self.images.store.shared_url();
+        let shared = document.map(SharedSnapshot::parse).transpose()?;
+        Ok(shared.map(|shared| SnapshotRecord { shared_in, ..shared.record }))
     }
 
     /// Drops this host's copy of a snapshot that another host has removed, and says whether it has.
     pub(super) fn forget_if_unshared(&self, id: &str) -> Result<bool> {
-        let is_gone = self.images.store.shared_url().is_some() && self.find_shared(id)?.is_none();
+        let is_gone = self.find_shared(id)?.is_none();
         if is_gone {
             self.forget_snapshot(id);
         }

@@ -26,13 +26,28 @@ impl Sandboxes {
         name: Option<String>,
         key: Option<&Key>,
     ) -> Result<api::Snapshot> {
-        let key = key.map(|key| sandbox.qualify(key));
+        let (_busy, key) = (self.work.token(), key.map(|key| sandbox.qualify(key)));
         // A daemon may have died after it had taken this one, and before it could say so.
-        if let Some(taken) =
-            lock(&self.snapshots).values().find(|it| key.is_some() && it.key == key)
-        {
-            return Ok(taken.snapshot.clone());
+        let earlier =
+            lock(&self.snapshots).values().find(|it| key.is_some() && it.key == key).cloned();
+        let record = match earlier {
+            Some(record) => record,
+            None => self.take_snapshot(sandbox, name, key).await?,
+        };
+        if !self.images.store.is_shared() || self.is_shared(&record) {
+            return Ok(record.snapshot);
         }
+        let sandboxes = self.clone();
+        blocking(move || sandboxes.share(record)).await
+    }
+
+    /// Saves and lists it on this host.
+    async fn take_snapshot(
+        self: &Arc<Self>,
+        sandbox: &Sandbox,
+        name: Option<String>,
+        key: Option<String>,
+    ) -> Result<SnapshotRecord> {
         if let Some(name) = name.clone() {
             api::check_label("a snapshot's name", &name, MAX_NAME)?;
             let sandboxes = self.clone();
@@ -62,34 +77,23 @@ impl Sandboxes {
         };
         let sandboxes = self.clone();
         blocking(move || {
-            let (id, records) = (snapshot.id.as_str(), &sandboxes.snapshot_records);
+            let record = SnapshotRecord { snapshot, makeup, key, shared_in: None };
+            let (id, records) = (record.snapshot.id.as_str(), &sandboxes.snapshot_records);
+            let list = || {
+                let (mut snapshots, name) = (lock(&sandboxes.snapshots), &record.snapshot.name);
+                match name.as_deref().filter(|name| resolve(&snapshots, name).is_some()) {
+                    Some(name) => Err(taken(name)),
+                    None => Ok(snapshots.insert(id.to_owned(), record.clone())),
+                }
+            };
             let save = || {
                 sandboxes.factory.checkpoints().persist(&checkpoint)?;
                 history.iter().try_for_each(|history| sandboxes.shelf.save(id, history))?;
-                let is_shared = sandboxes.images.store.shared_url().is_some();
-                let record = SnapshotRecord { snapshot: snapshot.clone(), makeup, key, is_shared };
-                if is_shared {
-                    sandboxes.share(&record, &checkpoint)?;
-                }
-                let listed =
-                    records.save(id, &record).and_then(|()| records.flush(id)).and_then(|()| {
-                        let mut snapshots = lock(&sandboxes.snapshots);
-                        match snapshot
-                            .name
-                            .as_deref()
-                            .filter(|it| resolve(&snapshots, it).is_some())
-                        {
-                            Some(name) => Err(taken(name)),
-                            None => Ok(snapshots.insert(id.to_owned(), record)),
-                        }
-                    });
-                listed.inspect_err(|_| {
-                    records.delete(id);
-                    let _ = sandboxes.unshare(&snapshot);
-                })
+                records.save(id, &record)?;
+                records.flush(id).and_then(|()| list()).inspect_err(|_| records.delete(id))
             };
             save().inspect_err(|_| sandboxes.shelf.remove(Owner::Snapshot(id)))?;
-            Ok(snapshot)
+            Ok(record)
         })
         .await
     }
@@ -105,7 +109,7 @@ impl Sandboxes {
     /// Forgets a snapshot, on all hosts. What was made from it goes on. This blocks.
     pub fn remove_snapshot(&self, wanted: &str) -> Result<()> {
         let record = self.find_snapshot(wanted)?.ok_or_else(|| unknown(wanted))?;
-        if record.is_shared {
+        if self.is_shared(&record) {
             self.unshare(&record.snapshot)?;
         }
         self.forget_snapshot(&record.snapshot.id);
@@ -125,8 +129,8 @@ impl Sandboxes {
     fn find_snapshot(&self, wanted: &str) -> Result<Option<SnapshotRecord>> {
         let own = resolve(&lock(&self.snapshots), wanted).cloned();
         // Another host may have given the name to another snapshot.
-        if own.as_ref().is_some_and(|own| !own.is_shared || own.snapshot.id == wanted)
-            || self.images.store.shared_url().is_none()
+        if own.as_ref().is_some_and(|own| !self.is_shared(own) || own.snapshot.id == wanted)
+            || !self.images.store.is_shared()
         {
             return Ok(own);
         }

@@ -65,6 +65,8 @@ pub struct Guest {
     health_check: HealthCheck,
     tether: Option<Tether>,
     waits: watch::Receiver<Duration>,
+    /// How much of those the agent has been told of, or need not be.
+    told: Mutex<Duration>,
     agent: Caller<Request, Response>,
     process: Arc<Process>,
     parts: Arc<Mutex<Option<Parts>>>,
@@ -81,16 +83,15 @@ impl Guest {
     ) -> Result<Self> {
         let process = parts.cell.process().or_fail()?.clone();
         let (id, origin) = (parts.cell.id.clone(), parts.body.origin());
-        let (agent, waits) = (call_agent(agent)?, parts.cell.waits.subscribe());
-        tokio::spawn(pass_on_waits(waits.clone(), agent.clone()));
         Ok(Self {
             handle: Handle { id, kind, pid: process.pid(), origin, device: parts.body.device() },
             sandbox,
             freezes: Mutex::default(),
             health_check: parts.body.health_check(),
             tether,
-            waits,
-            agent,
+            waits: parts.cell.waits.subscribe(),
+            told: Mutex::default(),
+            agent: call_agent(agent)?,
             process,
             parts: Arc::new(Mutex::new(Some(parts))),
             ending: OnceCell::new(),
@@ -173,6 +174,24 @@ impl Guest {
         *self.waits.borrow()
     }
 
+    /// Keeps its waits beyond the total `since` out of its commands' timeouts. Each command awaits this
+    /// while it runs, so that an idle guest is never woken.
+    pub async fn pass_on_waits(&self, since: Duration) -> std::convert::Infallible {
+        let mut waits = self.waits.clone();
+        loop {
+            let total = *waits.borrow_and_update();
+            let told = std::mem::replace(&mut *lock(&self.told), total).max(since);
+            if total > told {
+                // An agent that stands still gets no more than one call to catch up on.
+                let (agent, by) = (self.agent.clone(), total - told);
+                let _ =
+                    tokio::spawn(async move { agent.call(&Request::Stalled { by }).await }).await;
+            } else if waits.changed().await.is_err() {
+                return std::future::pending().await;
+            }
+        }
+    }
+
     fn lost(&self, cause: Error) -> Error {
         let mut error = tame(cause);
         error.message = format!("sandbox {} is lost: {}", self.sandbox, error.message);
@@ -201,16 +220,6 @@ impl Guest {
     /// Gives it up without ending it, for the next daemon to adopt.
     pub fn leave_running(&self) {
         std::mem::forget(lock(&self.parts).take());
-    }
-}
-
-/// Keeps a guest's waits out of its commands' timeouts, until its cell is gone.
-async fn pass_on_waits(mut waits: watch::Receiver<Duration>, agent: Caller<Request, Response>) {
-    let mut told = *waits.borrow();
-    while waits.changed().await.is_ok() {
-        let total = *waits.borrow_and_update();
-        let _ = agent.call(&Request::Stalled { by: total - told }).await;
-        told = total;
     }
 }
 

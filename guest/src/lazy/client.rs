@@ -13,10 +13,11 @@ use std::time::Duration;
 
 use dsec_agent::context::Context;
 use dsec_agent::link;
+use dsec_layerfs::Digest;
 use dsec_protocol::Result;
 use rustix::fs::{Mode, OFlags, openat};
 
-use super::{Greeting, LAYER_SERVER_NAME, Reader, Request, SOCKET, Waited, Waits, Wanted};
+use super::{Greeting, LAYER_SERVER_NAME, Request, SOCKET, Waited, Waits, Wanted};
 use crate::jail::{self, Process};
 use crate::{IntoCallError, lock};
 
@@ -35,7 +36,9 @@ pub struct Session {
     instance: u64,
     process: Process,
     root: OwnedFd,
-    guests: Mutex<HashMap<Reader, Vec<Weak<Waits>>>>,
+    guests: Mutex<HashMap<Digest, Vec<Weak<Waits>>>>,
+    /// The waits for each layer from before this daemon.
+    pub(super) earlier_waits: HashMap<Digest, Duration>,
 }
 
 impl LayerServer {
@@ -102,13 +105,14 @@ impl LayerServer {
         link::send(&socket, &Request::Attend, &[])?;
         let (greeting, descriptors) =
             link::receive::<std::result::Result<Greeting, String>>(&socket)?;
-        let Greeting { pid, instance, store } = greeting.map_err(io::Error::other)?;
+        let Greeting { pid, instance, store, unreported } = greeting.map_err(io::Error::other)?;
         let [root] = link::exactly(descriptors)?;
         let session = Arc::new(Session {
             instance,
             process: Process::open(pid)?,
             root,
             guests: Mutex::default(),
+            earlier_waits: unreported.into_iter().collect(),
         });
         if store != self.store {
             // Nothing holds its layers in the old store any more.
@@ -139,16 +143,16 @@ impl Session {
         self.instance
     }
 
-    /// Adds the waits of any of `readers` to `waits`, for as long as that lives.
-    pub(super) fn follow(&self, readers: impl Iterator<Item = Reader>, waits: &Arc<Waits>) {
+    /// Adds the waits for any of `layers` to `waits`, for as long as that lives.
+    pub(super) fn follow(&self, layers: &[Digest], waits: &Arc<Waits>) {
         let mut guests = lock(&self.guests);
         let prune = |list: &mut Vec<Weak<Waits>>| list.retain(|it| it.strong_count() > 0);
         if guests.len() >= guests.capacity() {
             guests.values_mut().for_each(prune);
             guests.retain(|_, list| !list.is_empty());
         }
-        for reader in readers {
-            let list = guests.entry(reader).or_default();
+        for layer in layers {
+            let list = guests.entry(*layer).or_default();
             if list.len() == list.capacity() {
                 prune(list);
             }
@@ -156,9 +160,9 @@ impl Session {
         }
     }
 
-    fn credit(&self, Waited { readers, time }: Waited) {
+    fn credit(&self, Waited { layers, time }: Waited) {
         let guests = lock(&self.guests);
-        let lists = readers.iter().filter_map(|reader| guests.get(reader));
+        let lists = layers.iter().filter_map(|layer| guests.get(layer));
         let each_once: HashMap<_, _> = lists.flatten().map(|it| (it.as_ptr(), it)).collect();
         each_once.into_values().filter_map(Weak::upgrade).for_each(|waits| waits.add(time));
     }

@@ -110,14 +110,22 @@ impl Files {
     fn fill(&self, served: &Arc<Served>, offset: u64, size: u32) -> Result<Vec<u8>> {
         let length = served.size().saturating_sub(offset).min(size.into());
         let mut bytes = vec![0; length.try_into().unwrap_or(0)];
-        match &served.source {
-            Source::Layer(layer) => layer.read_at(offset, &mut bytes).or_fail()?,
+        let (store, range) = (&self.0.store, offset..offset + length);
+        let must_wait = match &served.source {
+            Source::Layer(layer) => layer.lacks(range),
             Source::Snapshot(snapshot) => {
-                let mut disk = DiskReader::new(snapshot, &self.0.store);
-                disk.prefetch(offset..offset + length + SNAPSHOT_AHEAD);
-                disk.read_at(offset, &mut bytes).or_fail()?;
+                let disk = DiskReader::new(snapshot, store);
+                store.prefetch(&disk.extents(range.start..range.end + SNAPSHOT_AHEAD));
+                store.lacks(&disk.extents(range))
             }
-        }
+        };
+        let mut read = || match &served.source {
+            Source::Layer(layer) => layer.read_at(offset, &mut bytes).or_fail(),
+            Source::Snapshot(it) => {
+                DiskReader::new(it, store).read_at(offset, &mut bytes).or_fail()
+            }
+        };
+        if must_wait { self.0.readers.wait_for(served.digest, read) } else { read() }?;
         if !served.is_remembering.swap(true, Ordering::Relaxed) {
             served.in_background(|served, layer| {
                 thread::sleep(REMEMBER_AFTER);
@@ -229,16 +237,15 @@ impl Filesystem for Files {
         reply: ReplyData,
     ) {
         let Some(served) = self.get(ino.0) else { return reply.error(Errno::EIO) };
-        let (files, read) = (self.clone(), (request.pid(), served.digest));
+        let (files, reader) = (self.clone(), request.pid());
         // It is handed over only once a thread exists, since a reply that is dropped is an error.
         let (hand_over, handed) = std::sync::mpsc::channel::<ReplyData>();
-        let answer = move |reply: ReplyData| match files
-            .0
-            .readers
-            .serve(read, || files.fill(&served, offset, size))
-        {
-            Some(bytes) => reply.data(&bytes),
-            None => reply.error(Errno::EIO),
+        let answer = move |reply: ReplyData| match files.fill(&served, offset, size) {
+            Ok(bytes) => reply.data(&bytes),
+            Err(error) => {
+                files.0.readers.blame(reader, served.digest, &error.message);
+                reply.error(Errno::EIO);
+            }
         };
         let in_thread = answer.clone();
         match thread::Builder::new().spawn(move || handed.recv().map(in_thread)) {

@@ -6,7 +6,7 @@
 //! - `client`: the daemon's side.
 //! - `tether`: what a guest must know to trust its results.
 //! - `server`, `files`: the process, and its file system.
-//! - `readers`: who waits for a read, and whom a failed one has damaged.
+//! - `readers`: which layers are being waited for, and whom a failed read has damaged.
 
 mod client;
 mod files;
@@ -18,7 +18,6 @@ use std::time::Duration;
 
 pub use client::{LayerServer, Session};
 use dsec_layerfs::Digest;
-use dsec_protocol::SandboxId;
 use serde::{Deserialize, Serialize};
 pub use server::layer_server_main;
 pub use tether::{Tether, Waits};
@@ -53,17 +52,13 @@ struct Greeting {
     /// Tells this server from any other that has had the socket.
     instance: u64,
     store: Option<String>,
+    /// The waits for each layer while no daemon was there.
+    unreported: Vec<(Digest, Duration)>,
 }
 
+/// Guests share cached pages, so any guest on these layers may have waited, also behind another's read.
 #[derive(Serialize, Deserialize)]
 struct Waited {
-    readers: Vec<Reader>,
+    layers: Vec<Digest>,
     time: Duration,
-}
-
-#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-enum Reader {
-    Guest(SandboxId),
-    /// A thread of the kernel, on behalf of any guest that has this layer.
-    AnyOf(Digest),
 }

@@ -1,6 +1,6 @@
-//! The reads that are under way, and whose they are.
+//! The reads that wait for the store, and those that fail.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -9,80 +9,63 @@ use std::{fs, io};
 use dsec_layerfs::Digest;
 use dsec_protocol::SandboxId;
 
+use super::Waited;
 use super::tether::{Terms, record_failure};
-use super::{Reader, Waited};
 use crate::lock;
 
-/// Whoever has a read under way at the end of such a period is taken to have waited through it.
+/// A layer that is being waited for at the end of such a period is taken to have been all through it.
 const SAMPLE_EVERY: Duration = Duration::from_millis(20);
-
-/// A thread, and the layer that it reads.
-pub type Read = (u32, Digest);
 
 pub struct Readers {
     guests: PathBuf,
-    under_way: Mutex<HashMap<Read, usize>>,
+    waiting: Mutex<HashMap<Digest, usize>>,
     begun: Condvar,
 }
 
 impl Readers {
     /// `guests` holds the directory of each guest.
     pub fn new(guests: PathBuf) -> Self {
-        Self { guests, under_way: Mutex::default(), begun: Condvar::new() }
+        Self { guests, waiting: Mutex::default(), begun: Condvar::new() }
     }
 
-    /// Runs `work`, and if that fails marks whoever may see the failure.
-    pub fn serve<T, E: ToString>(
-        &self,
-        read: Read,
-        work: impl FnOnce() -> Result<T, E>,
-    ) -> Option<T> {
-        *lock(&self.under_way).entry(read).or_default() += 1;
+    /// Runs `read`, whose time counts as a wait for `layer`.
+    pub fn wait_for<T>(&self, layer: Digest, read: impl FnOnce() -> T) -> T {
+        *lock(&self.waiting).entry(layer).or_default() += 1;
         self.begun.notify_one();
-        let result = work();
-        lock(&self.under_way).retain(|other, count| {
-            *count -= usize::from(*other == read);
+        let result = read();
+        lock(&self.waiting).retain(|other, count| {
+            *count -= usize::from(*other == layer);
             *count > 0
         });
-        result.map_err(|cause| self.blame(read, &cause.to_string())).ok()
+        result
     }
 
-    /// Waits until someone reads, and says who has waited since.
+    /// Blocks until there is a wait, and for one period more.
     pub(super) fn sample(&self) -> Waited {
-        let busy = self.begun.wait_while(lock(&self.under_way), |reads| reads.is_empty());
+        let busy = self.begun.wait_while(lock(&self.waiting), |layers| layers.is_empty());
         drop(busy.unwrap_or_else(PoisonError::into_inner));
         let began = Instant::now();
         std::thread::sleep(SAMPLE_EVERY);
-        let reads: Vec<_> = lock(&self.under_way).keys().copied().collect();
-        let readers: HashSet<_> =
-            reads.into_iter().filter_map(|read| self.identify(read)).collect();
-        Waited { readers: readers.into_iter().collect(), time: began.elapsed() }
+        Waited { layers: lock(&self.waiting).keys().copied().collect(), time: began.elapsed() }
     }
 
-    fn blame(&self, read: Read, cause: &str) {
-        match self.identify(read) {
-            None => {}
-            Some(Reader::Guest(id)) => record_failure(&self.guests.join(id.as_str()), cause),
-            Some(Reader::AnyOf(layer)) => {
-                let is_exposed =
-                    |terms: Terms| !terms.sees_failures && terms.layers.contains(&layer);
-                (fs::read_dir(&self.guests).into_iter().flatten().flatten())
-                    .filter(|guest| Terms::read(&guest.path()).is_some_and(is_exposed))
-                    .for_each(|guest| record_failure(&guest.path(), cause));
-            }
-        }
-    }
-
-    /// `None` if the thread has ended: whoever else needs the same page asks for it again.
-    fn identify(&self, (thread, layer): Read) -> Option<Reader> {
+    /// Marks whoever will see that a read of `layer` by `thread` has failed. Anyone else who needs
+    /// the same page asks for it again.
+    pub fn blame(&self, thread: u32, layer: Digest, cause: &str) {
         // A thread outside this process's namespace has the id 0.
         let cgroups = match fs::read_to_string(format!("/proc/{thread}/cgroup")) {
-            Err(error) if thread != 0 && error.kind() == io::ErrorKind::NotFound => return None,
+            Err(error) if thread != 0 && error.kind() == io::ErrorKind::NotFound => return,
             cgroups => cgroups.unwrap_or_default(),
         };
         // A guest's cgroup has the name of its directory, and the workload cannot leave it.
-        let mut ids = cgroups.split(['/', '\n']).filter_map(|name| name.parse::<SandboxId>().ok());
-        let id = ids.find(|id| self.guests.join(id.as_str()).is_dir());
-        Some(id.map_or(Reader::AnyOf(layer), Reader::Guest))
+        let ids = cgroups.split(['/', '\n']).filter_map(|name| name.parse::<SandboxId>().ok());
+        if let Some(guest) = ids.map(|id| self.guests.join(id.as_str())).find(|it| it.is_dir()) {
+            return record_failure(&guest, cause);
+        }
+        // It is a thread of the kernel, which may be reading for any guest.
+        let is_exposed = |terms: Terms| !terms.sees_failures && terms.layers.contains(&layer);
+        (fs::read_dir(&self.guests).into_iter().flatten().flatten())
+            .filter(|guest| Terms::read(&guest.path()).is_some_and(is_exposed))
+            .for_each(|guest| record_failure(&guest.path(), cause));
     }
 }

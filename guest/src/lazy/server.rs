@@ -1,5 +1,6 @@
 //! The layer server's process. Its argument is the state directory, and its input a listening socket.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -12,7 +13,7 @@ use std::time::Duration;
 
 use dsec_agent::context::Context;
 use dsec_agent::{link, rootfs};
-use dsec_layerfs::Store;
+use dsec_layerfs::{Digest, Store};
 use fuser::SessionACL;
 use rustix::mount::MountAttrFlags;
 
@@ -42,6 +43,7 @@ struct Server {
     root: OwnedFd,
     files: Files,
     daemon: Mutex<Option<Arc<UnixStream>>>,
+    unreported: Mutex<HashMap<Digest, Duration>>,
 }
 
 /// The whole of the layer server.
@@ -88,6 +90,7 @@ impl Server {
             root: rootfs::detached("fuse", &options, MountAttrFlags::MOUNT_ATTR_RDONLY)?,
             files: Files::new(store, readers.clone()),
             daemon: Mutex::default(),
+            unreported: Mutex::default(),
         });
         let files = server.files.clone();
         let session =
@@ -105,8 +108,14 @@ impl Server {
     fn report_waits(&self, readers: &Readers) {
         loop {
             let waited = readers.sample();
-            let daemon = lock(&self.daemon).clone().filter(|_| !waited.readers.is_empty());
-            daemon.iter().for_each(|daemon| drop(link::send(daemon, &waited, &[])));
+            let daemon = lock(&self.daemon).clone().filter(|_| !waited.layers.is_empty());
+            if daemon.is_none_or(|daemon| link::send(&daemon, &waited, &[]).is_err()) {
+                let mut unreported = lock(&self.unreported);
+                waited
+                    .layers
+                    .iter()
+                    .for_each(|it| *unreported.entry(*it).or_default() += waited.time);
+            }
         }
     }
 
@@ -118,9 +127,12 @@ impl Server {
     fn serve(&self, socket: &Arc<UnixStream>, duty: &Duty) -> io::Result<()> {
         let _offered = match link::receive(socket)?.0 {
             Request::Attend => {
-                let (pid, store) =
-                    (rustix::process::getpid().as_raw_nonzero().get(), self.store.clone());
-                let greeting = Ok::<_, String>(Greeting { pid, instance: self.instance, store });
+                let greeting = Ok::<_, String>(Greeting {
+                    pid: rustix::process::getpid().as_raw_nonzero().get(),
+                    instance: self.instance,
+                    store: self.store.clone(),
+                    unreported: lock(&self.unreported).drain().collect(),
+                });
                 link::send(socket, &greeting, &[self.root.as_fd()])?;
                 *lock(&self.daemon) = Some(socket.clone());
                 None

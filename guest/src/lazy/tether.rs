@@ -13,7 +13,7 @@ use dsec_protocol::{Error, Result};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::{LayerServer, Reader, Session};
+use super::{LayerServer, Session};
 use crate::cell::Cell;
 use crate::{IntoCallError, OpenLayer};
 
@@ -91,13 +91,14 @@ impl Tether {
         let Some(terms) = Terms::read(&cell.directory) else {
             return failed_read.exists().then_some(Self { server: None, failed_read });
         };
-        Some(Self::new(cell, &terms, server.running().filter(|it| it.instance() == terms.server)))
+        let server = server.running().filter(|server| server.instance() == terms.server);
+        let waits = terms.layers.iter().filter_map(|it| server.as_ref()?.earlier_waits.get(it));
+        cell.waits.add(waits.max().copied().unwrap_or_default());
+        Some(Self::new(cell, &terms, server))
     }
 
     fn new(cell: &Cell, terms: &Terms, server: Option<Arc<Session>>) -> Self {
-        let readers = terms.layers.iter().copied().map(Reader::AnyOf);
-        let readers = readers.chain([Reader::Guest(cell.id.clone())]);
-        server.as_ref().inspect(|server| server.follow(readers, &cell.waits));
+        server.as_ref().inspect(|server| server.follow(&terms.layers, &cell.waits));
         Self { server, failed_read: cell.directory.join(FAILED_READ) }
     }
 

@@ -24,9 +24,6 @@ use crate::{IntoCallError, OpenLayer, sys};
 
 const EXIT_PATIENCE: Duration = Duration::from_secs(120);
 
-/// A fault that takes longer has waited for the shared store.
-const LONGEST_LOCAL_FAULT: Duration = Duration::from_millis(10);
-
 /// In the cell: the blocks that the guest has written since its restore.
 const DISK: &str = "disk";
 
@@ -92,14 +89,8 @@ impl MicroVm {
             }
         };
         let _paging = pager.serve(backing, userfault, base, on_failure).or_fail()?;
-        if pager.may_wait() {
-            let waits = cell.waits.clone();
-            _paging.on_wait(move |time| {
-                if time > LONGEST_LOCAL_FAULT {
-                    waits.add(time);
-                }
-            });
-        }
+        let waits = cell.waits.clone();
+        _paging.on_wait(move |time| waits.add(time));
         Ok(Self { process, vmm, origin, latest: None, base, paging_failure, _paging })
     }
 

@@ -22,6 +22,11 @@ use crate::{
 pub struct Cancel<'a>(pub &'a AtomicBool);
 
 impl Cancel<'_> {
+    pub fn never() -> Self {
+        static UNSET: AtomicBool = AtomicBool::new(false);
+        Self(&UNSET)
+    }
+
     pub fn check(self) -> Result<()> {
         if self.0.load(Ordering::Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
     }
@@ -121,10 +126,9 @@ impl<'a> ImageBuilder<'a> {
             }
             descents.extend(source.map(|source| Descent { source, layers: layers.len() }));
         }
-        cancel.check()?;
         let mut image = Image::new(name.clone(), layers, config);
         image.descents = descents;
-        transaction.commit_image(image)
+        transaction.commit_image(image, cancel)
     }
 }
 

@@ -43,7 +43,7 @@ impl Derivation<'_> {
             return self.add_layer(|_, _| Ok(()));
         }
         let image = crate::Image::new(self.name.clone(), self.base.to_vec(), self.config);
-        self.store.writer()?.commit_image(image)
+        self.store.writer()?.commit_image(image, Cancel(self.cancel))
     }
 
     /// Makes the image with one more layer. `fill` also gets a view of the base.

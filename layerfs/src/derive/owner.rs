@@ -6,7 +6,8 @@ use crate::error::unreadable;
 use crate::view::View;
 use crate::{Error, Result, limits};
 
-/// Without a group, `COPY --chown` takes the user's number for that too, and `USER` the user's group.
+/// The group of a user who is given as a number alone: for `COPY --chown` that number, and for `USER`
+/// the user's own group.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum DefaultGroup {
     SameNumber,
@@ -18,8 +19,8 @@ pub fn resolve(image: &View, owner: &str, default: DefaultGroup) -> Result<(u32,
     let (uid, primary) = look_up(image, "/etc/passwd", user)?;
     let gid = match default {
         _ if !group.is_empty() => look_up(image, "/etc/group", group)?.0,
-        DefaultGroup::SameNumber => uid,
-        DefaultGroup::Primary => primary.unwrap_or(0),
+        DefaultGroup::SameNumber if user.parse() == Ok(uid) => uid,
+        _ => primary.unwrap_or(0),
     };
     Ok((uid, gid))
 }

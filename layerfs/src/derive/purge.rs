@@ -52,7 +52,7 @@ impl Derivation<'_> {
             }
             put_on_top(&mut layers, store_layer(&writer, &output.finish(&inodes)?, cancel)?);
         }
-        writer.commit_image(Image::new(self.name.clone(), layers, self.config))
+        writer.commit_image(Image::new(self.name.clone(), layers, self.config), cancel)
     }
 }
 

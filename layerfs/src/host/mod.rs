@@ -5,7 +5,6 @@ mod libraries;
 mod skeleton;
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicBool;
 use std::{fs, iter};
 
 use self::copier::Copier;
@@ -61,8 +60,7 @@ impl Store {
         }
         let _one_packer = self.lock_images()?;
         self.image(&name).or_else(|_| {
-            let never = AtomicBool::new(false);
-            let mut image = ImageBuilder::new(self, Cancel(&never))?;
+            let mut image = ImageBuilder::new(self, Cancel::never())?;
             image.add_layer(pack)?;
             Ok(Image::clone(&*image.commit(&name, config())?))
         })

@@ -36,9 +36,13 @@ impl Shared {
         Ok(bytes.to_vec())
     }
 
+    pub fn has_cached(&self, extent: &Extent) -> bool {
+        self.cache.has(&extent.chunk)
+    }
+
     /// Brings a chunk into the cache.
     pub fn fetch(&self, extent: &Extent) -> Result<()> {
-        if self.cache.has(&extent.chunk) { Ok(()) } else { self.load_chunk(extent).map(drop) }
+        if self.has_cached(extent) { Ok(()) } else { self.load_chunk(extent).map(drop) }
     }
 
     pub fn blob(&self, digest: &Digest) -> Result<Blob> {

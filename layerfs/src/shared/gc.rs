@@ -19,6 +19,7 @@ use super::fetch::DAMAGED;
 use super::holds::{HOLD_LIFE, HOLDS};
 use super::upload::{CLAIM_LIFE, CLAIMS, Notice};
 use super::{MAX_LIST_BYTES, Shared, SharedRoot, key};
+use crate::build::Cancel;
 use crate::store::Record;
 use crate::{Blob, Digest, Error, Image, Result, blobs_of, parallel};
 
@@ -42,7 +43,7 @@ pub(super) fn is_live(object: &Object, life: Duration, now: SystemTime) -> bool 
 
 impl Shared {
     /// Returns the bytes that it has freed.
-    pub fn collect_garbage(&self) -> Result<u64> {
+    pub fn collect_garbage(&self, cancel: Cancel) -> Result<u64> {
         let now = Notice::post(self, SWEEPS, [])?.store_time()?;
         for (directory, life) in
             [(SWEEPS, SWEEP_LIFE), (CLAIMS, CLAIM_LIFE), (HOLDS, HOLD_LIFE), ("tmp", CLAIM_LIFE)]
@@ -51,21 +52,30 @@ impl Shared {
             let mut expired = objects.iter().filter(|object| !is_live(object, life, now));
             expired.try_for_each(|object| self.bucket.delete(&object.key))?;
         }
-        let mut marks = Marks::new(self, now);
+        let mut marks = Marks::new(self, now, cancel);
         marks.update(true)?;
 
         // Blobs go before chunks, so that a crash leaves no blob without its content.
-        let mut freed = 0;
+        let lists = ["blobs", "notes", DAMAGED].map(String::from);
         let shards: Vec<_> = (0..=u8::MAX).map(|shard| format!("chunks/{shard:02x}")).collect();
-        for directories in [&["blobs", "notes", DAMAGED].map(String::from)[..], &shards] {
-            let unneeded = |directory: &String| {
-                let mut objects = self.names_in(directory)?;
-                objects.retain(|(digest, _)| !marks.needed.contains(digest));
-                Ok(objects)
-            };
-            let unneeded = parallel::map(directories, parallel::REQUESTS, unneeded)?.concat();
-            for doomed in unneeded.chunks(SWEEP_SIZE) {
-                freed += self.sweep(doomed, &mut marks)?;
+        let (mut freed, mut doomed) = (0, Vec::new());
+        for phase in [&lists[..], &shards] {
+            for directories in phase.chunks(parallel::REQUESTS) {
+                let unneeded = |directory: &String| {
+                    cancel.check()?;
+                    let mut objects = self.names_in(directory)?;
+                    objects.retain(|(digest, _)| !marks.needed.contains(digest));
+                    Ok(objects)
+                };
+                doomed.extend(
+                    parallel::map(directories, parallel::REQUESTS, unneeded)?.into_iter().flatten(),
+                );
+                while let Some(rest) = doomed.len().checked_sub(SWEEP_SIZE) {
+                    freed += self.sweep(&doomed.split_off(rest), &mut marks)?;
+                }
+            }
+            if !doomed.is_empty() {
+                freed += self.sweep(&std::mem::take(&mut doomed), &mut marks)?;
             }
         }
         Ok(freed)
@@ -75,6 +85,7 @@ impl Shared {
         let sweep = Notice::post(self, SWEEPS, doomed.iter().map(|(digest, _)| digest))?;
         marks.update(false)?;
         let remove = |(digest, object): &(Digest, Object)| {
+            marks.cancel.check()?;
             if sweep.age() > SWEEP_LIFE / 2 {
                 let why = format!("the store {self} is too slow to finish; collect again");
                 return Err(Error::Unreachable(why));
@@ -84,7 +95,30 @@ impl Shared {
             }
             Ok(self.bucket.delete(&object.key).map(|()| object.size)?)
         };
-        Ok(parallel::map(doomed, parallel::REQUESTS, remove)?.iter().sum())
+        let removed = parallel::map(doomed, parallel::REQUESTS, remove);
+        // A request that was given up on may yet be carried out, so this sweep has to expire.
+        if matches!(removed, Err(Error::Unreachable(_))) {
+            std::mem::forget(sweep);
+        }
+        Ok(removed?.iter().sum())
+    }
+}
+
+/// A set of digests that keeps only their first 8 bytes. A false match merely spares some garbage.
+#[derive(Default)]
+struct Needed(HashSet<u64>);
+
+impl Needed {
+    fn extend(&mut self, digests: impl IntoIterator<Item = Digest>) {
+        self.0.extend(digests.into_iter().map(|digest| Self::prefix(&digest)));
+    }
+
+    fn contains(&self, digest: &Digest) -> bool {
+        self.0.contains(&Self::prefix(digest))
+    }
+
+    fn prefix(digest: &Digest) -> u64 {
+        u64::from_le_bytes(digest.as_bytes().as_chunks().0[0])
     }
 }
 
@@ -92,7 +126,8 @@ impl Shared {
 struct Marks<'a> {
     shared: &'a Shared,
     began: SystemTime,
-    needed: HashSet<Digest>,
+    cancel: Cancel<'a>,
+    needed: Needed,
     /// The blobs whose chunks are marked.
     followed: HashSet<Digest>,
     /// The roots that were read, each with the time at which it was written.
@@ -100,9 +135,9 @@ struct Marks<'a> {
 }
 
 impl<'a> Marks<'a> {
-    fn new(shared: &'a Shared, began: SystemTime) -> Self {
+    fn new(shared: &'a Shared, began: SystemTime, cancel: Cancel<'a>) -> Self {
         let (needed, followed, roots) = Default::default();
-        Self { shared, began, needed, followed, roots }
+        Self { shared, began, cancel, needed, followed, roots }
     }
 
     fn update(&mut self, drops_steps: bool) -> Result<()> {
@@ -120,7 +155,7 @@ impl<'a> Marks<'a> {
         blobs.extend(self.new_roots::<Record<Value>>()?.into_iter().flat_map(|it| it.blobs));
         blobs.extend(self.listed_in(HOLDS)?);
 
-        self.needed.extend(&blobs);
+        self.needed.extend(blobs.iter().copied());
         blobs.retain(|blob| self.followed.insert(*blob));
         // Past the cache, which would only be flushed by this.
         let read = |digest: &Digest| {
@@ -128,6 +163,7 @@ impl<'a> Marks<'a> {
             Ok((*digest, shared.bucket.get(&key("blobs", digest), MAX_LIST_BYTES, decode)?))
         };
         for some in blobs.chunks(LISTS_AT_ONCE) {
+            self.cancel.check()?;
             for (digest, list) in parallel::map(some, parallel::REQUESTS, read).map_err(unsure)? {
                 match list {
                     Some(list) => self.needed.extend(list.extents.iter().map(|it| it.chunk)),

@@ -58,17 +58,32 @@ impl Shared {
         Ok(true)
     }
 
-    /// Lets go of the blobs that are not needed.
-    pub fn hold_only(&self, is_needed: impl Fn(&Digest) -> bool) -> Result<()> {
+    /// Lets go of the blobs that are not needed. The `missing` ones are held again, as after the
+    /// hold has expired.
+    pub fn hold_only(
+        &self,
+        missing: Vec<Digest>,
+        is_needed: impl Fn(&Digest) -> bool,
+    ) -> Result<()> {
         self.write_hold(|State { wanted, kept }| {
             wanted.retain(is_needed);
+            wanted.extend(missing);
             kept.retain(|blob| wanted.contains(blob));
         })
     }
 
     fn write_hold(&self, change: impl FnOnce(&mut State)) -> Result<()> {
-        let (key, mut written) = (format!("{HOLDS}/{}", self.host), lock(&self.holds.written));
-        let written = match &mut *written {
+        let (asked, mut written) = (Instant::now(), lock(&self.holds.written));
+        self.unless_failed_since(asked, || self.rewrite(&mut written, change))
+    }
+
+    fn rewrite(
+        &self,
+        written: &mut Option<Written>,
+        change: impl FnOnce(&mut State),
+    ) -> Result<()> {
+        let key = format!("{HOLDS}/{}", self.host);
+        let written = match written {
             Some(written) => written,
             None => {
                 let earlier: HashSet<_> = self.digests(&key)?.into_iter().collect();

@@ -13,8 +13,8 @@ mod roots;
 mod upload;
 
 use std::path::Path;
-use std::sync::OnceLock;
-use std::time::Duration;
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
 use std::{fmt, fs};
 
 use dsec_remote::Bucket;
@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 use self::cache::Cache;
 use crate::digest::{seal, unseal};
 use crate::error::Context;
-use crate::{Digest, Error, Result};
+use crate::{Digest, Error, Result, lock};
 
 const FORMAT_KEY: &str = "format";
 const FORMAT: &str = "1";
@@ -35,6 +35,9 @@ const MEMBERSHIP_FILE: &str = "shared.json";
 /// A bound on any list of digests, far above that of the largest layer.
 const MAX_LIST_BYTES: u64 = 1 << 30;
 const MAX_NOTE_BYTES: u64 = 1 << 20;
+
+/// For how long after a failure no note is asked for.
+const NOTES_REST: Duration = Duration::from_secs(10);
 
 /// How to use a shared store.
 #[derive(Clone, Debug)]
@@ -61,6 +64,7 @@ pub struct Shared {
     bucket: Bucket,
     host: String,
     has_known_format: OnceLock<()>,
+    last_failure: Mutex<Option<(Instant, String)>>,
     cache: Cache,
     fetches: fetch::Fetches,
     prefetches: prefetch::Queue,
@@ -72,7 +76,9 @@ impl Shared {
     pub fn join(root: &Path, sharing: &Sharing) -> Result<Option<Self>> {
         let (earlier, path) = (read_membership(root)?, root.join(MEMBERSHIP_FILE));
         let url = sharing.url.as_ref().or(earlier.as_ref().map(|it| &it.url));
-        let Some(url) = url.filter(|url| !url.is_empty()).cloned() else {
+        let Some(url) =
+            url.map(|url| url.trim_end_matches('/').to_owned()).filter(|url| !url.is_empty())
+        else {
             return fs::remove_file(&path).optional("remove", &path).map(|_| None);
         };
         let is_new = earlier.as_ref().is_none_or(|earlier| earlier.url != url);
@@ -104,6 +110,7 @@ impl Shared {
             bucket: bucket.map_err(|error| Error::Invalid(error.to_string()))?,
             host: membership.host.clone(),
             has_known_format: OnceLock::new(),
+            last_failure: Mutex::default(),
             cache: Cache::new(root.join("cache"), membership.cache_bytes),
             fetches: Default::default(),
             prefetches: Default::default(),
@@ -126,7 +133,8 @@ impl Shared {
         }
         match self.bucket.get(FORMAT_KEY, 64, |bytes| String::from_utf8(bytes).ok())? {
             Some(format) if format.trim() == FORMAT => {
-                Ok(*self.has_known_format.get_or_init(|| ()))
+                let _ = self.has_known_format.set(());
+                Ok(())
             }
             Some(format) => Err(Error::Unreachable(format!(
                 "the store {self} has format {:?}, and this dsec reads format {FORMAT}; \
@@ -139,9 +147,28 @@ impl Shared {
         }
     }
 
+    /// A hint is not worth waiting for a store that has just failed.
     pub fn note(&self, blob: &Digest) -> Option<Vec<u8>> {
-        let note = self.bucket.get(&key("notes", blob), MAX_NOTE_BYTES, Some).ok()??;
-        unseal(&note).map(Vec::from)
+        let lately = Instant::now().checked_sub(NOTES_REST)?;
+        let get = || Ok(self.bucket.get(&key("notes", blob), MAX_NOTE_BYTES, Some)?);
+        unseal(&self.unless_failed_since(lately, get).ok()??).map(Vec::from)
+    }
+
+    /// Makes a `request`, or else gives the failure of one that was made this way after `since`.
+    /// Callers who wait in line would otherwise each sit out the whole patience in turn.
+    fn unless_failed_since<T>(
+        &self,
+        since: Instant,
+        request: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        if let Some((_, why)) = lock(&self.last_failure).clone().filter(|(at, _)| *at > since) {
+            return Err(Error::Unreachable(why));
+        }
+        request().inspect_err(|error| {
+            if let Error::Unreachable(why) = error {
+                *lock(&self.last_failure) = Some((Instant::now(), why.clone()));
+            }
+        })
     }
 
     pub fn set_note(&self, blob: &Digest, note: &[u8]) -> Result<()> {

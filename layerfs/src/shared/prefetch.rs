@@ -21,7 +21,7 @@ struct State {
 
 impl Shared {
     pub fn prefetch(self: &Arc<Self>, mut extents: Vec<Extent>) {
-        extents.retain(|extent| !self.cache.has(&extent.chunk));
+        extents.retain(|extent| !self.has_cached(extent));
         let mut state = lock(&self.prefetches.0);
         extents.iter().rev().for_each(|extent| state.extents.push_front(*extent));
         state.extents.truncate(MAX_QUEUED);

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use super::fetch::DAMAGED;
 use super::gc::{SWEEP_LIFE, SWEEPS, is_live};
 use super::{Shared, chunk_key, key, random_name};
+use crate::build::Cancel;
 use crate::{Blob, Digest, Error, Result, parallel};
 
 pub(super) const CLAIMS: &str = "claims";
@@ -64,6 +65,7 @@ impl Shared {
         &self,
         blobs: &[Digest],
         lists: &[(Digest, Blob)],
+        cancel: Cancel,
         packed: impl Fn(&Digest) -> Result<Option<Vec<u8>>> + Sync,
         publish: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
@@ -72,10 +74,11 @@ impl Shared {
         let chunks: Vec<_> = chunks.filter(|chunk| claimed.insert(*chunk)).collect();
         claimed.extend(blobs);
         let claim = Notice::post(self, CLAIMS, &claimed)?;
-        self.await_sweeps(&claim, &claimed)?;
+        self.await_sweeps(&claim, &claimed, cancel)?;
 
         let damaged = self.damaged()?;
         parallel::map(&chunks, parallel::REQUESTS, |chunk| {
+            cancel.check()?;
             let Some(packed) = packed(chunk)? else { return Ok(()) };
             let (name, is_damaged) = (chunk_key(chunk), damaged.contains(chunk));
             if is_damaged || !self.bucket.has(&name)? {
@@ -94,13 +97,19 @@ impl Shared {
     }
 
     /// Waits for the collectors that may have missed `claim`, and mean to remove any of it.
-    fn await_sweeps(&self, claim: &Notice, claimed: &HashSet<Digest>) -> Result<()> {
+    fn await_sweeps(
+        &self,
+        claim: &Notice,
+        claimed: &HashSet<Digest>,
+        cancel: Cancel,
+    ) -> Result<()> {
         for sweep in self.bucket.list(SWEEPS)? {
             if self.digests(&sweep.key)?.iter().any(|doomed| claimed.contains(doomed)) {
                 let posted = claim.store_time()?;
                 while is_live(&sweep, SWEEP_LIFE, posted + claim.age())
                     && self.bucket.has(&sweep.key)?
                 {
+                    cancel.check()?;
                     thread::sleep(RECHECK);
                 }
             }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use super::{Area, Store};
 use crate::error::Context;
+use crate::shared::Shared;
 use crate::{Blob, Digest, Error, Extent, Result, parallel};
 
 impl Store {
@@ -56,6 +57,13 @@ impl Store {
     /// Whether reading the blob may take the shared store.
     pub fn is_remote(&self, blob: &Digest) -> bool {
         self.shared.is_some() && !self.path(Area::Blobs, blob).exists()
+    }
+
+    /// Whether reading the chunks would have to wait for the shared store.
+    pub fn lacks(&self, extents: &[Extent]) -> bool {
+        let is_uncached =
+            |shared: &Shared| self.absent(extents).iter().any(|it| !shared.has_cached(it));
+        self.shared.as_deref().is_some_and(is_uncached)
     }
 
     /// Starts to fetch the chunks that this host lacks, ahead of those that were asked for earlier.

@@ -4,22 +4,28 @@ use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::retained::Spared;
 use super::roots::{Pin, Root};
 use super::{Area, Lock, Store, list};
+use crate::build::Cancel;
 use crate::error::Context;
 use crate::{Digest, Error, Image, Result, lock};
 
 impl Store {
     /// Removes the results of builds' steps, and then all that no image, pin, record or host needs,
     /// here and in the shared store. Returns the bytes that this has freed.
-    pub fn collect_all_garbage(&self) -> Result<u64> {
+    pub fn collect_all_garbage(&self, cancel: &AtomicBool) -> Result<u64> {
         let steps = self.roots::<Image>()?.into_iter().filter(|image| image.name.is_step());
         self.delete_roots::<Image>(&steps.map(|it| it.name.to_string()).collect::<Vec<_>>())?;
         let freed = self.collect_garbage()?;
         self.release_holds()?;
-        Ok(freed + self.shared.as_ref().map_or(Ok(0), |shared| shared.collect_garbage())?)
+        Ok(freed
+            + self
+                .shared
+                .as_ref()
+                .map_or(Ok(0), |shared| shared.collect_garbage(Cancel(cancel)))?)
     }
 
     /// Removes from the directory every chunk, blob, note and layer file that no image or pin
@@ -64,9 +70,13 @@ impl Store {
     pub fn release_holds(&self) -> Result<()> {
         let Some(shared) = &self.shared else { return Ok(()) };
         // A blob may pass from retained to pinned, or back, while the pins are read.
-        let mut needed: HashSet<_> = self.retained.all().into_iter().collect();
-        needed.extend(self.pinned_blobs()?);
-        shared.hold_only(|blob| needed.contains(blob) || self.is_retained(blob))
+        let remote_pins = || self.retained.remote_pins.load(Ordering::SeqCst);
+        let (pins_before, mut needed) = (remote_pins(), HashSet::new());
+        needed.extend(self.retained.all().into_iter().chain(self.pinned_blobs()?));
+        let missing = needed.iter().filter(|it| !shared.keeps(it) && self.is_remote(it)).copied();
+        shared.hold_only(missing.collect(), |blob| {
+            needed.contains(blob) || self.is_retained(blob) || remote_pins() != pins_before
+        })
     }
 
     fn pinned_blobs(&self) -> Result<impl Iterator<Item = Digest>> {

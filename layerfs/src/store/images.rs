@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::roots::{self, Root};
 use super::{Retained, Store, Transaction};
+use crate::build::Cancel;
 use crate::{Digest, Error, Image, ImageName, Result};
 
 /// An image whose layers stay in the store for as long as this lives, whatever becomes of its name.
@@ -103,13 +104,14 @@ impl Store {
 impl Transaction {
     /// Commits `image`, in place of any other of its name. Its layers must be in this transaction,
     /// or retained.
-    pub(crate) fn commit_image(self, image: Image) -> Result<OpenImage> {
+    pub(crate) fn commit_image(self, image: Image, cancel: Cancel) -> Result<OpenImage> {
+        cancel.check()?;
         let store = self.store().clone();
         let image = store.keep_open(image);
         match store.shared.as_ref().filter(|_| !image.name.is_host()) {
             None => self.commit(&*image)?,
             Some(shared) => {
-                self.upload(shared, &image.blobs(), || shared.put_root(&*image))?;
+                self.upload(shared, &image.blobs(), cancel, || shared.put_root(&*image))?;
                 // One from before the store was shared would hide it.
                 store.remove_roots::<Image>(&[image.key()])?;
             }

@@ -127,6 +127,11 @@ impl Store {
         Ok(Self { root, shared: None, retained: Arc::default() })
     }
 
+    /// Whether it stands in front of a shared store.
+    pub fn is_shared(&self) -> bool {
+        self.shared.is_some()
+    }
+
     /// The address of the shared store, if there is one.
     pub fn shared_url(&self) -> Option<String> {
         self.shared.as_ref().map(|shared| shared.to_string())

@@ -5,6 +5,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Retained, Store, Transaction};
+use crate::build::Cancel;
 use crate::shared::SharedRoot;
 use crate::{Digest, Result};
 
@@ -37,7 +38,7 @@ impl Transaction {
             self.store().note(blob).iter().try_for_each(|note| shared.set_note(blob, note))?;
         }
         let mut record = Record { name: String::new(), blobs: blobs.to_vec(), document };
-        self.upload(shared, blobs, || {
+        self.upload(shared, blobs, Cancel::never(), || {
             names.iter().try_for_each(|name| {
                 (*name).clone_into(&mut record.name);
                 shared.put_root(&record)

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
 use super::Store;
@@ -10,6 +11,8 @@ use crate::{Digest, Result, lock};
 #[derive(Debug, Default)]
 pub(super) struct Counts {
     counts: Mutex<HashMap<Digest, usize>>,
+    /// How many pins have been committed on blobs of the shared store.
+    pub remote_pins: AtomicU64,
     pub spared: Mutex<Spared>,
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
 use std::sync::{Mutex, MutexGuard};
 
 use super::content::missing;
@@ -10,6 +11,7 @@ use super::retained::Spared;
 use super::roots::{Pin, Root};
 use super::{Area, Lock, Staging, Store, sync};
 use crate::blob::is_zero;
+use crate::build::Cancel;
 use crate::error::Context;
 use crate::shared::Shared;
 use crate::{Blob, CHUNK_SIZE, Digest, Error, Extent, MAX_CHUNK_SIZE, Result, lock};
@@ -134,7 +136,7 @@ impl Transaction {
         let digest = self.add_list(blob)?;
         let Some(shared) = &self.store.shared else { return Err(missing(Area::Blobs, &digest)) };
         let chunk = |chunk: &Digest| self.stored_form(Area::Chunks, chunk);
-        shared.upload(&[digest], &[(digest, blob.clone())], chunk, || Ok(()))
+        shared.upload(&[digest], &[(digest, blob.clone())], Cancel::never(), chunk, || Ok(()))
     }
 
     /// Puts `blobs` into the shared store, unless they are there, and then calls `publish`.
@@ -142,6 +144,7 @@ impl Transaction {
         &self,
         shared: &Shared,
         blobs: &[Digest],
+        cancel: Cancel,
         publish: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let mut lists = Vec::new();
@@ -157,7 +160,7 @@ impl Transaction {
             let packed = self.stored_form(Area::Chunks, chunk)?;
             packed.ok_or_else(|| missing(Area::Chunks, chunk)).map(Some)
         };
-        shared.upload(blobs, &lists, chunk, publish)
+        shared.upload(blobs, &lists, cancel, chunk, publish)
     }
 
     /// The file of this transaction, or else of the store's directory.
@@ -215,6 +218,9 @@ impl Transaction {
         let path = self.store.root_path::<R>(root.key());
         let published = if path.exists() { Published::Replacement } else { Published::New };
         move_into_place(&draft, &path)?;
+        if root.blobs().iter().any(|blob| self.store.is_remote(blob)) {
+            self.store.retained.remote_pins.fetch_add(1, Ordering::SeqCst);
+        }
         sync(&self.store.dir(R::AREA)).map(|()| published)
     }
 

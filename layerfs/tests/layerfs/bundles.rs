@@ -43,6 +43,7 @@ fn every_format_gives_the_same_image() {
         workdir: Some("/app".into()),
         entrypoint: Vec::new(),
         cmd: vec!["sh".into()],
+        ..ImageConfig::default()
     };
     assert_eq!((&*fixture.leaves(&image), &image.config), ("b=1 c=2", &expected));
 

@@ -12,6 +12,8 @@ use dsec_layerfs::{Digest, ErrorKind, Image, LazyLayer, Sharing, Store};
 use crate::support::tarball::tarball;
 use crate::support::{Fixture, assert_error, noise};
 
+static NEVER: AtomicBool = AtomicBool::new(false);
+
 /// A host of its own, which keeps next to nothing of what it fetches.
 fn host(fixture: &Fixture, name: &str) -> Store {
     let url = Some(shared(fixture).to_str().unwrap().to_owned());
@@ -31,7 +33,7 @@ fn import(store: &Store, name: &str, seed: u64) -> Image {
     let source = store.root().with_extension("tar");
     let layer = tarball().file("a", noise(seed, 300_000)).file("b", noise(seed + 1, 300_000));
     fs::write(&source, layer.bytes()).unwrap();
-    store.import(&source, &name.parse().unwrap(), &AtomicBool::new(false)).unwrap()
+    store.import(&source, &name.parse().unwrap(), &NEVER).unwrap()
 }
 
 /// Reads it as a host that has never seen it.
@@ -82,7 +84,7 @@ fn collectors_take_nothing_from_writers_or_readers() {
     let freed: u64 = thread::scope(|scope| {
         let collect = |store: &Store| {
             let rounds = std::iter::from_fn(|| {
-                (!is_over.load(Ordering::Relaxed)).then(|| store.collect_all_garbage())
+                (!is_over.load(Ordering::Relaxed)).then(|| store.collect_all_garbage(&NEVER))
             });
             rounds.map(Result::unwrap).sum::<u64>()
         };
@@ -95,7 +97,7 @@ fn collectors_take_nothing_from_writers_or_readers() {
         collectors.map(|it| it.join().unwrap()).iter().sum()
     });
     assert!(freed > 0);
-    collector.collect_all_garbage().unwrap();
+    collector.collect_all_garbage(&NEVER).unwrap();
     assert_eq!(count(&shared(&fixture)), 1);
 }
 
@@ -137,9 +139,9 @@ fn a_host_that_is_gone_holds_its_layers_for_thirty_days() {
     let hold =
         fs::read_dir(shared(&fixture).join("holds")).unwrap().next().unwrap().unwrap().path();
     age(&hold, 29);
-    assert_eq!(other.collect_all_garbage().unwrap(), 0);
+    assert_eq!(other.collect_all_garbage(&NEVER).unwrap(), 0);
     age(&hold, 31);
-    assert!(other.collect_all_garbage().unwrap() > 600_000);
+    assert!(other.collect_all_garbage(&NEVER).unwrap() > 600_000);
     assert_error(read(&gone, &image), ErrorKind::NotFound, "not in the store");
 }
 
@@ -150,10 +152,14 @@ fn a_damaged_record_is_never_believed_and_stops_a_collection() {
     let image = import(&store, "a", 1);
     fixture.sh("sed -i s/created\\\":1/created\\\":2/ shared/images/*");
     assert_error(store.image(&image.name), ErrorKind::Corrupt, "images/");
-    assert_error(store.collect_all_garbage(), ErrorKind::Corrupt, "nothing more is collected");
+    assert_error(
+        store.collect_all_garbage(&NEVER),
+        ErrorKind::Corrupt,
+        "nothing more is collected",
+    );
     read(&store, &image).unwrap();
     store.remove_image(&image.name).unwrap();
-    assert!(store.collect_all_garbage().unwrap() > 600_000);
+    assert!(store.collect_all_garbage(&NEVER).unwrap() > 600_000);
 }
 
 fn age(path: &Path, days: u64) {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use dsec_layerfs::Store;
+use dsec_layerfs::{Extent, Store};
 
 use super::pool::Pool;
 use crate::error::Context;
@@ -70,15 +70,22 @@ impl Backing {
 
     /// Asks a shared store for the chunks of all `pages` at once, since they are filled one by one.
     pub(super) fn fetch_ahead(&self, pages: &[u64]) {
-        let (store, map) = (&self.0.store, self.snapshot().map());
-        let extent = |page: &u64| match map.at(*page) {
-            Content::Run(run) => Some(map.chunks()[run.chunk].extent()),
-            Content::Zeros(_) => None,
-        };
-        if self.snapshot().is_remote(store) {
-            let pages = pages.iter().filter(|page| **page < self.layout().size());
-            store.prefetch(&pages.filter_map(extent).collect::<Vec<_>>());
+        if self.snapshot().is_remote(&self.0.store) {
+            self.0.store.prefetch(&Vec::from_iter(pages.iter().filter_map(|it| self.stored(*it))));
         }
+    }
+
+    /// Whether filling `page` would have to wait for a shared store.
+    pub(super) fn lacks(&self, page: u64) -> bool {
+        self.0.store.is_shared() && self.0.store.lacks(self.stored(page).as_slice())
+    }
+
+    /// The chunk in the store that holds `page`.
+    fn stored(&self, page: u64) -> Option<Extent> {
+        let map = Some(self.snapshot().map()).filter(|_| page < self.layout().size())?;
+        let Content::Run(run) = map.at(page) else { return None };
+        Some(map.chunks()[run.chunk].extent())
+            .filter(|it| self.snapshot().staged(&it.chunk).is_none())
     }
 
     /// Sees that `page` is present, and returns whether it belongs in a pool at all.

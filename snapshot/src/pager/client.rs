@@ -1,12 +1,16 @@
 //! One clone, as the pager sees it. Nothing that it says is trusted.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, OnceLock};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use super::{Backing, prefetch};
 use crate::error::Context;
 use crate::{Error, PAGE, Result, Userfault, lock};
+
+const TELL_EVERY: Duration = Duration::from_millis(20);
 
 type OnFailure = Box<dyn FnOnce(Error) + Send>;
 
@@ -45,8 +49,35 @@ impl Client {
     }
 
     /// Ends the wait for the page at `address`, with the snapshot's bytes or with an error.
-    pub fn answer(&self, address: u64) {
+    pub fn answer(self: Arc<Self>, address: u64) {
         self.faults.fetch_add(1, Ordering::Relaxed);
+        if !self.backing.lacks(address.wrapping_sub(self.base)) {
+            return self.settle(address);
+        }
+        // The workers are few, and serve all clones.
+        let client = self.clone();
+        if thread::Builder::new().spawn(move || client.settle_slowly(address)).is_err() {
+            self.settle(address);
+        }
+    }
+
+    fn settle_slowly(&self, address: u64) {
+        let (working, done) = mpsc::channel::<()>();
+        thread::scope(|scope| {
+            let _ = thread::Builder::new().spawn_scoped(scope, move || {
+                let mut is_waiting = true;
+                while is_waiting {
+                    let began = Instant::now();
+                    is_waiting = done.recv_timeout(TELL_EVERY) == Err(RecvTimeoutError::Timeout);
+                    self.on_wait.get().inspect(|tell| tell(began.elapsed()));
+                }
+            });
+            self.settle(address);
+            drop(working);
+        });
+    }
+
+    fn settle(&self, address: u64) {
         if let Err(error) = self.page_in(address) {
             self.fail(error);
             // Left waiting, one of KVM's workers would keep even a killed VMM from exiting.
@@ -62,15 +93,14 @@ impl Client {
     }
 
     fn page_in(&self, address: u64) -> Result<()> {
-        let began = Instant::now();
         let page = address.checked_sub(self.base).ok_or(Error::StrayFault(address))?;
         if !self.backing.fill(page)? {
             return Err(Error::StrayFault(address));
         }
         self.backing.snapshot().faults().add(page);
         // A clone that has caught up with the prefetch would otherwise stop again at every chunk.
-        prefetch::load_batch(&self.backing);
-        self.on_wait.get().iter().for_each(|tell| tell(began.elapsed()));
+        prefetch::load_batch(&self.backing, false);
+
         // Even if the page was there: a sibling's fault may have filled it after this one began.
         self.userfault.wake(address, PAGE).context("wake a VMM")
     }

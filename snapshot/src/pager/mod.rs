@@ -87,11 +87,6 @@ impl Pager {
         self.prefetches.store(on, Ordering::Relaxed);
     }
 
-    /// Whether a fault may have to wait for a shared store.
-    pub fn may_wait(&self) -> bool {
-        self.store.shared_url().is_some()
-    }
-
     /// How many faults have reached it.
     pub fn faults(&self) -> u64 {
         self.workers.faults()

@@ -19,7 +19,7 @@ impl Prefetcher {
         let (sender, receiver) = mpsc::channel::<WeakBacking>();
         let work = move || {
             for backing in receiver {
-                while backing.upgrade().is_some_and(|backing| load_batch(&backing)) {}
+                while backing.upgrade().is_some_and(|backing| load_batch(&backing, true)) {}
             }
         };
         thread::Builder::new().name("prefetch".into()).spawn(work).context("start the pager")?;
@@ -37,9 +37,11 @@ impl Prefetcher {
     }
 }
 
-/// Loads the next few expected pages, and says whether there were any.
-pub fn load_batch(backing: &Backing) -> bool {
+/// Loads the next few expected pages, and says whether there were any. Only if it `may_wait` does
+/// that include pages which a shared store has yet to send.
+pub fn load_batch(backing: &Backing, may_wait: bool) -> bool {
     let next = || backing.own_pool().next_expected();
-    // A failure is reported if a clone really needs the page.
-    std::iter::from_fn(next).take(BATCH).map(|page| backing.fill(page)).fold(false, |_, _| true)
+    // A page that is skipped, or that fails, is dealt with if a clone really needs it.
+    let load = |page| (may_wait || !backing.lacks(page)).then(|| backing.fill(page));
+    std::iter::from_fn(next).take(BATCH).map(load).fold(false, |_, _| true)
 }

@@ -130,7 +130,7 @@ impl Queue {
 }
 
 impl Registration {
-    /// From now on, tells `on_wait` how long each fault has taken.
+    /// From now on, tells `on_wait` of the time for which faults wait for a shared store, as it passes.
     pub fn on_wait(&self, on_wait: impl Fn(std::time::Duration) + Send + Sync + 'static) {
         let _ = self.client.on_wait.set(Box::new(on_wait));
     }

@@ -154,7 +154,7 @@ impl Snapshot {
         }
     }
 
-    fn staged(&self, chunk: &Digest) -> Option<Arc<Staged>> {
+    pub(crate) fn staged(&self, chunk: &Digest) -> Option<Arc<Staged>> {
         lock(&self.0.staged).get(chunk).cloned()
     }
 }
