@@ -71,6 +71,8 @@ fn a_build_that_fails_names_its_line(suite: &Suite) {
     fails("RUN echo it broke; exit 7", &["exit 7", "it broke"]);
     fails("ONBUILD RUN true", &["ONBUILD"]);
     fails("RUN --mount=type=ssh true", &["--mount"]);
+    home.write(&[("failing/home", "")]);
+    fails("COPY . /", &["replace the directory", "/home"]);
     fails("COPY absent /", &["absent"]);
     fails("COPY --chown=nobody Dockerfile /", &["nobody", "/etc/passwd"]);
     std::os::unix::fs::symlink("/etc/passwd", home.scratch("failing/outside")).unwrap();

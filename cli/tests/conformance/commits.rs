@@ -39,6 +39,8 @@ fn a_commit_shows_the_same_files_as_its_sandbox(suite: &Suite) {
     assert!(said.ends_with(" in 1 layer\n"), "{said}");
     assert_eq!(suite.run("--image start --layer patch", SURVEY).succeeds(), expected);
     assert_eq!(sandbox.sh(SURVEY), expected);
+    sandbox.sh("touch /w/.wh.edited");
+    sandbox.dsec("commit", "whole").is_refused(&[".wh.edited", "deletion"]);
     sandbox.dsec("commit", "host").is_refused(&["host", "built-in"]);
 }
 
@@ -46,14 +48,17 @@ fn histories_temporary_files_and_exclusions_are_left_out(suite: &Suite) {
     suite.home.import("start", &[tarball().file("root/.bash_history", "")], &json!({}));
     let sandbox = suite.create("--image start");
     sandbox.sh(
-        "mkdir -p /app/cache; cd /app; touch /home/app/.ash_history a.log b.log cache/x /tmp/junk
+        "mkdir -p /app/cache /app/.history; cd /app; touch .history/x /home/app/.ash_history a.log b.log cache/x /tmp/junk
                 echo kept >/tmp/first; ln /tmp/first linked; rm /root/.bash_history",
     );
     let list = "find /app /tmp /home /root -type f | sort | xargs; cat /app/linked";
     sandbox
         .dsec("commit", "lean --exclude /app/cache --exclude **/*.log --exclude !app/b.log")
         .succeeds();
-    assert_eq!(suite.run("--image lean", list).succeeds(), "/app/b.log /app/linked\nkept\n");
+    assert_eq!(
+        suite.run("--image lean", list).succeeds(),
+        "/app/.history/x /app/b.log /app/linked\nkept\n"
+    );
     sandbox.dsec("commit", "full --keep-temporary").succeeds();
     assert_eq!(suite.run("--image full", list).succeeds(), sandbox.sh(list));
 }

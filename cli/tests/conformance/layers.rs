@@ -35,6 +35,12 @@ fn layers_merge_in_order_at_their_paths(suite: &Suite) {
     let work = [tarball().file("who", "work\n").file("draft", ""), tarball().file(".wh.draft", "")];
     import_alone(suite, "work", &work);
 
+    let replacing =
+        [tarball().symlink("lib", "x"), tarball().dir("lib", 0o755, 0).file("lib/own", "")];
+    import_alone(suite, "replacing", &replacing);
+    let seen = suite.run("--image merged --layer replacing", "ls /lib /usr/lib | xargs").succeeds();
+    assert_eq!(seen, "/lib: own /usr/lib: base\n");
+
     let layers = "--layer tools --layer tools=/opt/a/b --layer work=/opt/a/b --layer work=/home/app \
                   --layer work=/tmp --layer work=/lib/deep";
     let sandbox = suite.create(&format!("--image merged {layers}"));

@@ -9,11 +9,12 @@ mod support;
 
 mod admission;
 mod isolation;
+mod scrubbing;
 mod snapshots;
 
 fn main() -> std::process::ExitCode {
     conformance::run(
         dsec_protocol::api::Kind::Container,
-        &[isolation::CASES, admission::CASES, snapshots::CASES],
+        &[isolation::CASES, admission::CASES, scrubbing::CASES, snapshots::CASES],
     )
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use dsec_guest::IntoCallError;
 use dsec_layerfs::{Exclusions, ImageConfig};
-use dsec_protocol::Result;
 use dsec_protocol::api::{self, Commit};
+use dsec_protocol::{Error, Result};
 use tokio_util::sync::CancellationToken;
 
 use super::Builds;
@@ -24,6 +24,11 @@ impl Builds {
         let name = parse_new(&commit.name)?;
         check_repositories(&commit.scrub_git)?;
         let exclusions = Exclusions::new(&commit.exclude, commit.keep_temporary).or_fail()?;
+        if let Some(path) = commit.scrub_git.iter().find(|path| exclusions.covers(path)) {
+            return Err(Error::invalid(format!(
+                "the repository {path:?} would be left out; pass --keep-temporary, or exclude less"
+            )));
+        }
         let (changes, makeup, open_layers) = self.sandboxes.changes(sandbox).await?;
         let (kind, limits) = (makeup.kind, makeup.limits);
         let workshop =

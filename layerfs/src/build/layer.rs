@@ -5,10 +5,11 @@ use std::io::Read;
 use super::{Cancel, ImageBuilder};
 use crate::erofs::Writer;
 use crate::error::unreadable;
-use crate::inode::{Attributes, Kind, Span};
-use crate::tree::{Graft, Tree};
+use crate::inode::{Attributes, Kind, Span, quoted};
+use crate::tree::path::split;
+use crate::tree::{Graft, Tree, WHITEOUT_PREFIX};
 use crate::view::{Change, SpanReader, View};
-use crate::{Result, limits};
+use crate::{Error, Result, limits};
 
 pub struct LayerBuilder<'i, 'a> {
     image: &'i mut ImageBuilder<'a>,
@@ -63,6 +64,12 @@ impl<'i, 'a> LayerBuilder<'i, 'a> {
 
     /// Adds an entry from a walk of `view`.
     pub fn apply(&mut self, view: &View, path: &[u8], change: Change) -> Result<()> {
+        if split(path).next_back().is_some_and(|name| name.starts_with(WHITEOUT_PREFIX)) {
+            return Err(Error::Invalid(format!(
+                "in a layer, the name of {} would mean a deletion; rename or exclude it",
+                quoted(path)
+            )));
+        }
         match change {
             Change::Add(place) => {
                 let attributes = view.at(place).attributes.clone();

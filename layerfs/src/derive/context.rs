@@ -12,7 +12,7 @@ use dsec_dockerfile::Ignore;
 use crate::build::Cancel;
 use crate::error::Context;
 use crate::import::directory::{XATTR_MAX, attributes, children, special_kind};
-use crate::inode::{Attributes, Inode, Kind, Span};
+use crate::inode::{Attributes, Inode, Kind, Span, Timestamp};
 use crate::view::{Files, Sheet, View};
 use crate::{Result, limits};
 
@@ -58,7 +58,7 @@ impl BuildContext {
                 pending.extend(children(&path)?.into_iter().rev().map(|it| (it, Some(index))));
             }
             path_bytes += path.as_os_str().len();
-            paths.push(path);
+            paths.push((path, Timestamp::modified(&stat)));
             limits::check(paths.len(), limits::ENTRIES, "files in a build's context")?;
             limits::check(path_bytes, limits::METADATA_BYTES, "bytes of paths in a context")?;
         }

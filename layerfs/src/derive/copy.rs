@@ -119,7 +119,7 @@ impl Copier<'_, '_, '_> {
         if *kind == Kind::Directory {
             self.aim_at(destination.as_bytes())?;
             return view.walk(node, Scope::Everything, |path, change| {
-                self.layer.apply(view, path, change).map(|()| true)
+                self.put(path, change).map(|()| true)
             });
         }
         if self.transfer.unpacks && matches!(kind, Kind::File(_)) && tar::is_tar(view.open(place)?)
@@ -129,7 +129,20 @@ impl Copier<'_, '_, '_> {
             return unpacked.map_err(|error| error.during(format_args!("unpack {}", quoted(name))));
         }
         let name = self.aim_at_file(name)?;
-        self.layer.apply(view, &name, Change::Add(place))
+        self.put(&name, Change::Add(place))
+    }
+
+    fn put(&mut self, path: &[u8], change: Change) -> Result<()> {
+        let is_directory =
+            matches!(change, Change::Add(it) if self.view.at(it).kind == Kind::Directory);
+        let (target, tree) = (self.layer.graft.place(path)?, self.layer.tree());
+        if !is_directory && tree.is_directory(&target) && !tree.is_symlink(&target) {
+            let target = quoted(&[b"/", &target[..]].concat());
+            return Err(Error::Invalid(format!(
+                "a file would replace the directory {target}; remove that first"
+            )));
+        }
+        self.layer.apply(self.view, path, change)
     }
 
     /// Makes the directory for the file `name`, and returns the name that it has there.

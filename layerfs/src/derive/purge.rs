@@ -16,7 +16,7 @@ use crate::{Image, OpenImage, Result};
 
 impl Derivation<'_> {
     /// Makes the image of the base alone. Each layer that holds a hidden file below one of
-    /// `directories`, or in any `.git`, loses all its hidden files.
+    /// `directories`, or in any git repository, loses all its hidden files.
     pub fn purge(self, directories: &[String]) -> Result<OpenImage> {
         let (view, cancel) = (View::of(self.store, self.base)?, Cancel(self.cancel));
         let real = |path: &String| Some(view.find(path.as_bytes())?.0);
@@ -59,7 +59,8 @@ impl Derivation<'_> {
 fn holds_any(sheet: &Sheet, directories: &[Name], is_hidden: impl Fn(usize) -> bool) -> bool {
     let mut pending = vec![(0, Name::new(), false)];
     while let Some((index, path, is_inside)) = pending.pop() {
-        let is_inside = is_inside || directories.contains(&path);
+        let has = |name: &[u8]| sheet.inodes[index].child(name).is_some();
+        let is_inside = is_inside || directories.contains(&path) || has(b"objects") && has(b"refs");
         if is_inside && is_hidden(index) {
             return true;
         }

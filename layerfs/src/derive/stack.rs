@@ -10,6 +10,7 @@ use std::os::unix::fs::FileExt;
 use crate::error::Context;
 use crate::image::put_on_top;
 use crate::inode::{Attributes, Inode, Kind};
+use crate::overlay::Below;
 use crate::tree::{Graft, Tree};
 use crate::view::{Change, Scope, View};
 use crate::{Blob, CHUNK_SIZE, Layer, Result, Retained, Store, erofs, limits};
@@ -91,7 +92,11 @@ fn graft(tree: &mut Tree, view: &View, root: &[u8]) -> Result<Vec<Inode>> {
         match change {
             Change::Add(place) => {
                 let Inode { kind, attributes, .. } = view.at(place);
-                graft.add(tree, path, kind.clone(), attributes.clone())
+                // A directory that is to hide what was there must not follow a symlink first.
+                match Below::of(view.at(place)) {
+                    Below::SameName => graft.add(tree, path, kind.clone(), attributes.clone()),
+                    _ => tree.add(&graft.place(path)?, kind.clone(), attributes.clone()),
+                }
             }
             Change::Link(_, to) => {
                 tree.link(&graft.place(path)?, &graft.place(to)?, |_, it| Ok(it))

@@ -24,6 +24,8 @@ pub fn write(view: &View, to: impl Write, advance: impl Fn(u64) -> Result<()>) -
     let (mut buffer, nothing) = (vec![0; CHUNK_SIZE], Attributes::default());
     view.walk_all(Scope::TopLayer, |path, change| {
         let place = match change {
+            // A sandbox does not get the root's owner and mode either.
+            Change::Add(_) if path.is_empty() => return Ok(true),
             Change::Add(place) => place,
             Change::Link(place, target) => {
                 // Some tools apply a link's attributes to the file.
@@ -78,7 +80,7 @@ impl<W: Write> Archive<W> {
             Shape::Of(Kind::Fifo) => (EntryType::Fifo, 0, &[][..]),
         };
         let path = match entry_type {
-            EntryType::Directory => [if path.is_empty() { b"." } else { path }, b"/"].concat(),
+            EntryType::Directory => [path, b"/"].concat(),
             _ => path.to_vec(),
         };
         let Attributes { permissions, uid, gid, mtime, xattrs } = attributes;

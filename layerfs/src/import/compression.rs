@@ -2,6 +2,7 @@
 
 use std::io::{BufReader, Cursor, Read};
 
+use bzip2::bufread::MultiBzDecoder;
 use flate2::bufread::MultiGzDecoder;
 use liblzma::bufread::XzDecoder;
 use liblzma::stream::{CONCATENATED, Stream};
@@ -32,6 +33,7 @@ pub fn decode<'a>(mut source: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
             let stream = Stream::new_stream_decoder(1 << WINDOW_BITS, CONCATENATED);
             Box::new(XzDecoder::new_stream(source, stream.map_err(damaged)?))
         }
+        [b'B', b'Z', b'h', b'1'..=b'9', b'1', b'A'] => Box::new(MultiBzDecoder::new(source)),
         _ => return Ok(Box::new(source)),
     };
     Ok(Box::new(BufReader::with_capacity(BUFFER_SIZE, decoder)))

@@ -88,7 +88,7 @@ fn plain_root(root: ImageBuilder) -> Result<(ImageBuilder, ImageConfig)> {
 
 fn not_an_image(why: &str) -> Error {
     Error::Invalid(format!(
-        "{why}; give a root directory, a tar of one (plain, gzip, zstd or xz), an OCI layout \
+        "{why}; give a root directory, a tar of one (plain, gzip, bzip2, zstd or xz), an OCI layout \
          or a `docker save` archive"
     ))
 }

@@ -10,8 +10,9 @@ use std::path::PathBuf;
 pub use content::{Content, SpanReader};
 pub use walk::{Change, Scope};
 
+use crate::error::Context;
 use crate::import::directory;
-use crate::inode::{Inode, Kind, Name, Span};
+use crate::inode::{Inode, Kind, Name, Span, Timestamp};
 use crate::overlay::Below;
 use crate::tree::path::{MAX_SYMLINKS, split};
 use crate::{Error, Layer, Result, Store, erofs, parallel};
@@ -29,8 +30,8 @@ pub struct Sheet {
 
 pub enum Files {
     Layer(Box<dyn Content>),
-    /// On the host. A span's offset counts these paths.
-    Loose(Vec<PathBuf>),
+    /// On the host. A span's offset counts these paths, each with its time when it was listed.
+    Loose(Vec<(PathBuf, Timestamp)>),
 }
 
 /// An inode of one layer.
@@ -60,7 +61,15 @@ impl Sheet {
         Ok(match &self.files {
             Files::Layer(content) => Box::new(SpanReader::new(content.as_ref(), span)),
             Files::Loose(paths) => {
-                Box::new(directory::open(&paths[erofs::narrow::<usize>(span.offset)?])?)
+                let (path, modified) = &paths[erofs::narrow::<usize>(span.offset)?];
+                let file = directory::open(path)?;
+                let stat = file.metadata().context("read", path)?;
+                if (stat.len(), Timestamp::modified(&stat)) != (span.size, *modified) {
+                    return Err(Error::Invalid(format!(
+                        "{path:?} has changed during the build; build again"
+                    )));
+                }
+                Box::new(file)
             }
         })
     }
