@@ -158,6 +158,9 @@ fn unique_key() -> Digest {
 }
 
 fn failure(outcome: Outcome, tail: &[u8]) -> String {
+    if let Outcome::Limit { limit } = outcome {
+        return format!("the command has reached its sandbox's {limit} limit; give the build more");
+    }
     let tail = String::from_utf8_lossy(tail);
     match tail.lines().rfind(|line| !line.trim().is_empty()) {
         Some(line) => format!("the command failed ({outcome}), and last wrote {line:?}"),
