@@ -266,6 +266,10 @@ pub enum Limit {
     Processes,
     /// The sandbox has as many terminals as it may.
     Terminals,
+    /// A function call has used up its CPU time.
+    CpuTime,
+    /// A function call has written more than it may.
+    Output,
     /// A limit that only a newer version knows.
     #[serde(other)]
     Other,
@@ -277,6 +281,8 @@ impl fmt::Display for Limit {
             Self::Memory => "memory",
             Self::Processes => "process",
             Self::Terminals => "terminal",
+            Self::CpuTime => "CPU time",
+            Self::Output => "output",
             Self::Other => "resource",
         })
     }

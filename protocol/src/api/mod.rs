@@ -3,12 +3,14 @@
 //! Structures travel as maps with named fields. A peer ignores fields that it does not know and
 //! defaults those that are missing, so fields can be added.
 
+mod functions;
 mod images;
 mod journal;
 mod sandbox;
 
 use std::collections::BTreeMap;
 
+pub use functions::{CallLimits, Files, FunctionCall, Run};
 pub use images::{Build, Commit, Image, Layer, Pull, Push, Report, Step, Transfer};
 pub use journal::{CallRef, Comparison, Difference, Entry, Key, Replay};
 pub use sandbox::{Capabilities, Holds, Kind, Limits, PauseMethod, Sandbox, Snapshot, Spec, State};
@@ -120,6 +122,9 @@ pub enum Request {
         #[serde(default)]
         keep: bool,
     },
+    /// Runs a program in sandboxes of its own. Sends a [`crate::frame`] for each [`Run`]: that of the
+    /// compiler, if the language has one, and then one for each input, in their order.
+    Call(FunctionCall),
     /// Answered by [`Response::Jobs`], in the order of their names.
     ListJobs {},
     /// Pauses all sandboxes of a job that have not failed.

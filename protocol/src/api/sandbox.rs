@@ -18,6 +18,8 @@ pub enum Kind {
     MicroVm,
     /// Namespaces, seccomp and cgroups on the host's kernel.
     Container,
+    /// As a container, for one function call. No create gives one.
+    FnCall,
 }
 
 impl fmt::Display for Kind {
@@ -25,6 +27,7 @@ impl fmt::Display for Kind {
         f.pad(match self {
             Self::MicroVm => "microvm",
             Self::Container => "container",
+            Self::FnCall => "fncall",
         })
     }
 }

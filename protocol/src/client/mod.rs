@@ -13,7 +13,9 @@ pub use items::Items;
 use serde_bytes::ByteBuf;
 use tokio::net::UnixStream;
 
-use crate::api::{CallRef, Host, Job, Key, Lease, Request, Response, Sandbox, Snapshot, Spec};
+use crate::api::{
+    CallRef, FunctionCall, Host, Job, Key, Lease, Request, Response, Run, Sandbox, Snapshot, Spec,
+};
 use crate::mux::{Call, Caller, Event, Stream};
 use crate::{Address, Command, Control, Error, Exit, Progress, Result, SandboxId};
 
@@ -218,6 +220,12 @@ impl Client {
     /// Lets a paused sandbox run again.
     pub async fn resume(&self, id: &SandboxId) -> Result<()> {
         ask!(self, Request::Resume { id: id.clone() }, Response::Done {} => ())
+    }
+
+    /// Runs a program in sandboxes of its own, and yields each [`Run`] as it ends.
+    pub async fn call_function(&self, call: FunctionCall) -> Result<Items<Run>> {
+        call.validate()?;
+        self.items(Request::Call(call)).await
     }
 
     /// All jobs.
