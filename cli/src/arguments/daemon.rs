@@ -1,6 +1,7 @@
 //! The options of the daemon.
 
 use std::io;
+use std::net::SocketAddr;
 
 use clap::Args;
 use dsec_protocol::api::Kind;
@@ -20,6 +21,12 @@ pub struct DaemonOptions {
     /// Also listen on unix:PATH or vsock:CID:PORT. Whoever can connect can do anything
     #[arg(long, value_name = "URL")]
     pub listen: Vec<Address>,
+    /// Serve HTTP on an IP address and a port, such as 127.0.0.1:8080
+    #[arg(long, value_name = "ADDR")]
+    pub http: Option<SocketAddr>,
+    /// Let whoever can reach that address use POST /run_code without a key
+    #[arg(long)]
+    pub open_run_code: bool,
     /// Leave the terminal's session, and tell on stdout how the start went
     #[arg(long, hide = true)]
     pub detached: bool,

@@ -1,5 +1,6 @@
 //! The command line. The comments here are the help text.
 
+mod call;
 mod daemon;
 mod images;
 mod sandbox;
@@ -7,6 +8,7 @@ mod sandbox;
 use std::ffi::OsString;
 use std::time::Duration;
 
+pub use call::CallOptions;
 use clap::{Args, Parser, Subcommand};
 pub use daemon::DaemonOptions;
 use dsec_protocol::api::Key;
@@ -55,6 +57,8 @@ pub enum Subcommands {
         #[command(flatten)]
         command: CommandOptions,
     },
+    /// Run a short program in a clean sandbox of its own
+    Call(CallOptions),
     /// Join a command that is running or has run, from the start of its output
     Attach(AttachOptions),
     /// List a sandbox's calls and their results, also for a while after it is removed

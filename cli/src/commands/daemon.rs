@@ -48,6 +48,8 @@ async fn start(options: &DaemonOptions) -> Result<Option<Daemon>> {
     config.memory_budget = options.memory_budget.or(config.memory_budget);
     config.default_kind = options.default_kind.or(config.default_kind);
     config.store = options.store.clone().or(config.store);
+    config.http = options.http.or(config.http);
+    config.open_run_code |= options.open_run_code;
     config.listen.extend(options.listen.iter().cloned());
     for address in &mut config.listen {
         if let Address::Unix(path) = address {

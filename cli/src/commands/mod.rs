@@ -1,5 +1,6 @@
 //! A module for each command. Each returns the process's exit code.
 
+mod call;
 mod copy;
 mod daemon;
 mod doctor;
@@ -24,6 +25,7 @@ pub fn run(command: Subcommands) -> Result<u8> {
         Subcommands::Exec { id, context, manner, command } => {
             as_client(run::exec(id, context, manner, command))
         }
+        Subcommands::Call(options) => as_client(call::call(options)),
         Subcommands::Attach(options) => as_client(run::attach(options)),
         Subcommands::Log { id, running, json } => {
             as_client(journal::log(id, running, Format { json }))

@@ -14,7 +14,7 @@ use dsec_protocol::{Client, Command, Control, Exit, Progress, Result, SandboxId}
 use rustix::process::Signal;
 pub use sink::Delivery;
 use tokio::signal::unix::{SignalKind, signal};
-pub use verdict::conclude;
+pub use verdict::{conclude, exit_code};
 
 use self::sink::Sink;
 use crate::output::cannot_write;

@@ -10,16 +10,19 @@ const TIMED_OUT: u8 = 124;
 const CANNOT_RUN: u8 = 126;
 const KILLED: u8 = 137;
 
+pub fn exit_code(outcome: Outcome) -> u8 {
+    match outcome {
+        Outcome::Exited { exit_code } => exit_code,
+        Outcome::Signalled { signal } => signal.saturating_add(128),
+        Outcome::TimedOut => TIMED_OUT,
+        Outcome::Limit { limit: Limit::Processes | Limit::Terminals } => CANNOT_RUN,
+        Outcome::Limit { .. } => KILLED,
+    }
+}
+
 /// Reports `result`, as JSON if the output was `collected`, and returns the exit code.
 pub fn conclude(result: Result<Exit>, collected: Option<Streams>) -> u8 {
-    let code = match result.as_ref().map(|exit| exit.outcome) {
-        Ok(Outcome::Exited { exit_code }) => exit_code,
-        Ok(Outcome::Signalled { signal }) => signal.saturating_add(128),
-        Ok(Outcome::TimedOut) => TIMED_OUT,
-        Ok(Outcome::Limit { limit: Limit::Processes | Limit::Terminals }) => CANNOT_RUN,
-        Ok(Outcome::Limit { .. }) => KILLED,
-        Err(error) => exit_code_for(error),
-    };
+    let code = result.as_ref().map_or_else(exit_code_for, |exit| exit_code(exit.outcome));
     match (result, collected) {
         (Ok(exit), None) => explain(&exit),
         (Err(error), None) => output::note(error),
