@@ -8,6 +8,7 @@
 //! | `contenders` | DSec, runc, bubblewrap and QEMU behind one interface |
 //! | `measures` | Time to first output, memory when idle, the guest's page cache |
 //! | `snapshots`, `trainer` | Snapshots, restores and forks, through the Rust client |
+//! | `calls` | Function calls: their latency, and how many a second |
 //! | `images` | A large image: its import, a cold start and a cached one |
 //! | `busybox` | The root file system and the command that all contenders get |
 //! | `host` | What the machine is, when it is quiet, and its disk |
@@ -16,6 +17,7 @@
 #![forbid(unsafe_code)]
 
 mod busybox;
+mod calls;
 mod contenders;
 mod host;
 mod images;
@@ -34,7 +36,7 @@ use clap::{Parser, ValueEnum, value_parser};
 #[derive(Parser)]
 struct Options {
     part: Part,
-    /// Timed starts of each contender [default: 100 containers, 2000 execs, 10 microVMs, 5 snapshots, 3 images]
+    /// Timed starts of each contender [default: 120 calls, 100 containers, 2000 execs, 10 microVMs, 5 snapshots, 3 images]
     #[arg(long, value_parser = value_parser!(u32).range(1..))]
     samples: Option<u32>,
     /// Idle sandboxes to weigh [default: 100 containers, 8 microVMs]
@@ -50,6 +52,8 @@ struct Options {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Part {
+    /// Function calls, beside a bare fork and bubblewrap
+    Calls,
     /// Beside runc and bubblewrap
     Containers,
     /// A command from Python, beside a local one
@@ -72,6 +76,7 @@ fn main() -> Result<()> {
     };
     let Options { samples, idle, only, .. } = options;
     match options.part {
+        Part::Calls => calls::run(&dsec, samples.unwrap_or(120)),
         Part::Containers => suites::containers(&dsec, samples.unwrap_or(100), idle.unwrap_or(100)),
         Part::Exec => suites::exec(&dsec, samples.unwrap_or(2000)),
         Part::Images => images::run(&dsec, samples.unwrap_or(3)),

@@ -1,5 +1,6 @@
 //! bubblewrap with every namespace. It sets up no cgroup, seccomp filter or writable layer.
 
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -20,11 +21,16 @@ impl Bubblewrap {
         Ok(Self { idle: Vec::new(), root: busybox::root()? })
     }
 
-    fn run(&self, argv: &[&str]) -> Command {
+    /// Runs `argv` on the files in `root`.
+    pub fn command(root: &Path, argv: &[&str]) -> Command {
         let mut bwrap = Command::new("bwrap");
-        bwrap.args(["--unshare-all", "--die-with-parent", "--ro-bind"]).arg(self.root.path());
+        bwrap.args(["--unshare-all", "--die-with-parent", "--ro-bind"]).arg(root);
         bwrap.args(["/", "--proc", "/proc", "--dev", "/dev"]).args(argv);
         bwrap
+    }
+
+    fn run(&self, argv: &[&str]) -> Command {
+        Self::command(self.root.path(), argv)
     }
 }
 

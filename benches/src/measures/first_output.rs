@@ -1,10 +1,8 @@
 //! The time from asking for a sandbox to the first byte that its command prints.
 
-use std::time::Duration;
-
 use anyhow::Result;
 
-use super::verdict;
+use super::{percentile_ms, verdict};
 use crate::contenders::Contender;
 use crate::host::Settling;
 
@@ -52,22 +50,4 @@ pub fn compare(
     }
     println!();
     Ok(())
-}
-
-/// By nearest rank, so below 100 samples p99 is the slowest.
-fn percentile_ms(sorted: &[Duration], percent: usize) -> f64 {
-    sorted[(sorted.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1000.0
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_percentile_is_a_sample_that_was_taken() {
-        let times: Vec<_> = (1..=200).map(Duration::from_secs).collect();
-        assert_eq!(percentile_ms(&times, 99), 198_000.0);
-        assert_eq!(percentile_ms(&times[..10], 99), 10_000.0);
-        assert_eq!(percentile_ms(&times[..1], 50), 1000.0);
-    }
 }

@@ -5,12 +5,19 @@ pub mod idle_memory;
 pub mod page_cache;
 pub mod ratios;
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 
 const MIB: f64 = (1 << 20) as f64;
 
 pub fn verdict(is_met: bool) -> &'static str {
     if is_met { "met" } else { "MISSED" }
+}
+
+/// By nearest rank, so below 100 samples p99 is the slowest.
+pub fn percentile_ms(sorted: &[Duration], percent: usize) -> f64 {
+    sorted[(sorted.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1000.0
 }
 
 /// One field of a `/proc/meminfo`, in MiB.
@@ -23,6 +30,14 @@ fn meminfo_field(meminfo: &str, name: &str) -> Result<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_percentile_is_a_sample_that_was_taken() {
+        let times: Vec<_> = (1..=200).map(Duration::from_secs).collect();
+        assert_eq!(percentile_ms(&times, 99), 198_000.0);
+        assert_eq!(percentile_ms(&times[..10], 99), 10_000.0);
+        assert_eq!(percentile_ms(&times[..1], 50), 1000.0);
+    }
 
     #[test]
     fn a_field_is_found_by_its_whole_name() {
