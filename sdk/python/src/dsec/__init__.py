@@ -10,6 +10,7 @@ that blocks.
 | Module | Job |
 |---|---|
 | `_client`, `_sandbox`, `_process`, `_job` | The calls |
+| `_calls` | Function calls: their options and their results |
 | `_sync` | The same without `await` |
 | `_types`, `_errors` | What they give and raise |
 | `_session` | Connecting, and trying again after a daemon's restart |
@@ -18,6 +19,7 @@ that blocks.
 | `_spec`, `_command`, `_images`, `_tree`, `_units` | Options, commands, reports, files and sizes on the wire |
 """
 
+from ._calls import CallResult
 from ._client import AsyncClient
 from ._errors import (
     AtCapacity,
@@ -60,6 +62,7 @@ __all__ = [
     "AsyncSandbox",
     "AsyncShell",
     "AtCapacity",
+    "CallResult",
     "Chunk",
     "Client",
     "Comparison",

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
-from . import _job, _sandbox, _types
+from . import _calls, _job, _sandbox, _types
+from ._calls import CallOptions, CallResult
 from ._command import OnOutput, Program
 from ._errors import InvalidRequest
 from ._images import OnReport, absolute, docker_config, follow, listed
@@ -93,6 +94,20 @@ class AsyncClient:
             return await box.exec(
                 command, stdin=stdin, timeout=timeout, login=login, max_output=max_output, on_output=on_output
             )
+
+    async def call(
+        self, code: bytes | str, *, stdin: bytes | str | None = None, **options: Unpack[CallOptions]
+    ) -> CallResult:
+        """Runs a short program in a clean sandbox that exists only for it. Cancelling the call ends it."""
+        return (await _calls.run(self._session, code, [stdin or b""], options))[0]
+
+    async def call_batch(
+        self, code: bytes | str, inputs: Iterable[bytes | str], **options: Unpack[CallOptions]
+    ) -> builtins.list[CallResult]:
+        """As `call`, once for each standard input, and compiled only once. Gives a result for each, in their order."""
+        if isinstance(inputs, bytes | str):
+            raise TypeError("inputs is a list with one standard input for each run; for a single run, use call")
+        return await _calls.run(self._session, code, inputs, options)
 
     async def get(self, id: str, *, from_start: bool = False) -> AsyncSandbox:
         """A sandbox by its id. Its calls are new ones, unless it counts `from_start` as its first handle did."""

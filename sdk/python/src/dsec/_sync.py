@@ -228,6 +228,8 @@ class Client(_Wrapper):
     create = _giving(Sandbox, AsyncClient.create)
     create_many = _giving(_sandboxes, AsyncClient.create_many)
     run = _blocking(AsyncClient.run)
+    call = _blocking(AsyncClient.call)
+    call_batch = _blocking(AsyncClient.call_batch)
     get = _giving(Sandbox, AsyncClient.get)
     list = _giving(_sandboxes, AsyncClient.list)
     log = _blocking(AsyncClient.log)

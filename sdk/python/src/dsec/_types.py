@@ -27,28 +27,17 @@ def _build(kind: Callable[..., _T], message: Message, **others: object) -> _T:
 
 
 @dataclass(frozen=True)
-class Result:
-    """How a command ended. None of this is the platform's doing."""
+class Ending:
+    """What ended a command or a function call, and its output. None of this is the platform's doing."""
 
     outcome: Outcome
     exit_code: int | None
     """None unless the outcome is "exited"."""
     signal: int | None
     limit: str | None
-    """One of "memory", "processes" or "terminals", if the outcome is "limit"."""
+    """Which, if the outcome is "limit": "memory", "processes", "terminals", "cpu_time" or "output"."""
     stdout_bytes: bytes
     stderr_bytes: bytes
-    truncated: bool
-    """Whether the middle of either stream was cut, to keep it within `max_output`."""
-    duration: float
-    stalled: float
-    """How long, besides, it stood still for a snapshot, a pause or a slow reader."""
-    shell_started: bool
-    """Whether its session had no shell, or had lost it, so that it ran in a new one."""
-    shell_ended: bool
-    """Whether its session's shell ended with it."""
-    recorded: bool = field(compare=False)
-    """Whether it had ended before this call, so that all of it came from the journal."""
 
     @property
     def stdout(self) -> str:
@@ -62,6 +51,23 @@ class Result:
     @property
     def ok(self) -> bool:
         return self.exit_code == 0
+
+
+@dataclass(frozen=True)
+class Result(Ending):
+    """How a command ended."""
+
+    truncated: bool
+    """Whether the middle of either stream was cut, to keep it within `max_output`."""
+    duration: float
+    stalled: float
+    """How long, besides, it stood still for a snapshot, a pause or a slow reader."""
+    shell_started: bool
+    """Whether its session had no shell, or had lost it, so that it ran in a new one."""
+    shell_ended: bool
+    """Whether its session's shell ended with it."""
+    recorded: bool = field(compare=False)
+    """Whether it had ended before this call, so that all of it came from the journal."""
 
 
 def result(exit: Message, stdout: bytes, stderr: bytes) -> Result:
