@@ -30,6 +30,11 @@ use_python() {
     export DSEC_TEST_PYTHON
 }
 
+use_toolchain_tar() {
+    DSEC_TEST_TOOLCHAIN=$("$repo/scripts/fixture" toolchain)
+    export DSEC_TEST_TOOLCHAIN
+}
+
 use_debian_tar() {
     DSEC_TEST_DEBIAN=$("$repo/scripts/fixture" debian)
     export DSEC_TEST_DEBIAN

@@ -2,14 +2,19 @@
 //!
 //! A sandbox keeps its agent when the daemon is upgraded, so these messages only ever grow.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
+use dsec_protocol::api::{CallLimits, Files, Run};
 use dsec_protocol::{Command, Control, Exit};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 /// The argument that tells the agent that it is in a container.
 pub const CONTAINER_ARGUMENT: &str = "container";
+
+/// The same for a container that is a pool: it runs function calls, and no commands.
+pub const POOL_ARGUMENT: &str = "pool";
 
 /// The vsock port on which a microVM's agent listens.
 pub const VSOCK_PORT: u32 = 1;
@@ -42,6 +47,10 @@ pub enum Request {
     Stalled { by: Duration },
     /// Sends the upper directory of a frozen microVM, as [`dsec_protocol::upper`] describes.
     SendUpper {},
+    /// Makes a pool ready for its jobs. It comes once, after [`Self::Start`].
+    Warm(Warmth),
+    /// Runs a program in a sandbox of its own. Answered by [`Response::Run`].
+    Job(Job),
     /// Writes a tree.
     Upload { actor: Actor, path: ByteBuf, name: ByteBuf },
     /// Reads a tree.
@@ -52,10 +61,38 @@ pub enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Response {
-    /// Answers all but [`Request::Exec`].
+    /// Answers those that name no other.
     Done {},
     /// How the command ended.
     Exit(Exit),
+    /// What came of the job.
+    Run(Run),
+}
+
+/// What all the jobs of a pool start from.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Warmth {
+    /// Their environment.
+    pub env: BTreeMap<String, String>,
+    /// The command of a Python, if they are to be forks of one. Otherwise it is empty.
+    pub interpreter: Vec<String>,
+    /// The modules that it imports first.
+    pub preload: Vec<String>,
+}
+
+/// One run of a function call.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Job {
+    /// The command, or the arguments for the pool's interpreter.
+    pub argv: Vec<String>,
+    /// Its standard input.
+    pub stdin: ByteBuf,
+    /// What its directory starts with.
+    pub files: Files,
+    /// The files to give back. The default is all that are new or changed.
+    pub fetch: Option<Vec<String>>,
+    /// What it may use.
+    pub limits: CallLimits,
 }
 
 /// A command outlives the call that starts it, so that a later daemon, or that of a clone, can take

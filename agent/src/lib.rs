@@ -9,6 +9,7 @@
 //! - `server`: connections and calls.
 //! - `tasks`: commands that outlive their calls.
 //! - `exec`, `shell`, `transfer`: commands, sessions and files, on top of `process` and `streams`.
+//! - `pool`: in place of all those, function calls.
 //! - [`link`], [`rootfs`], [`context`]: pieces that the host's side uses too.
 //! - `sys`: the system calls that have no safe wrapper.
 
@@ -16,6 +17,7 @@ pub mod api;
 pub mod context;
 mod exec;
 pub mod link;
+mod pool;
 mod process;
 pub mod rootfs;
 mod server;
@@ -31,12 +33,13 @@ use std::process::ExitCode;
 
 /// Runs the agent. It returns only when the guest cannot go on.
 pub fn main() -> ExitCode {
-    let prepared = match std::env::args().next_back().as_deref() {
+    let served = match std::env::args().next_back().as_deref() {
         _ if std::process::id() != 1 => Err(std::io::Error::other("it runs only as PID 1")),
-        Some(api::CONTAINER_ARGUMENT) => setup::container::prepare(),
-        _ => setup::machine::prepare(),
+        Some(api::POOL_ARGUMENT) => pool::run(),
+        Some(api::CONTAINER_ARGUMENT) => setup::container::prepare().and_then(server::run),
+        _ => setup::machine::prepare().and_then(server::run),
     };
-    if let Err(error) = prepared.and_then(server::run) {
+    if let Err(error) = served {
         eprintln!("dsec agent: {error}");
     }
     ExitCode::FAILURE

@@ -29,20 +29,25 @@ struct Agent {
     tasks: Tasks,
 }
 
+/// What answers the host.
+pub trait Service: 'static {
+    async fn answer(&self, request: Request, channels: Channels) -> Result<Response>;
+
+    /// Whether the guest is of no use once its daemon has gone.
+    fn ends_with_daemon(&self) -> bool;
+}
+
 /// Serves for as long as the guest lives. A restarted daemon simply connects again.
-pub fn run(Prepared { listener, facilities, blank }: Prepared) -> io::Result<()> {
+pub fn serve<S: Service>(
+    listener: OwnedFd,
+    start: impl FnOnce() -> io::Result<S>,
+) -> io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_io_events_per_tick(32)
         .build()?;
     LocalSet::new().block_on(&runtime, async {
-        let agent = Rc::new(Agent {
-            upper: blank.open_upper()?,
-            blank: Some(blank).into(),
-            identity: None.into(),
-            spawner: Spawner::new(facilities)?,
-            tasks: Tasks::default(),
-        });
+        let service = Rc::new(start()?);
         rustix::io::ioctl_fionbio(&listener, true)?;
         let listener = sys::watch(listener, Interest::READABLE)?;
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -50,23 +55,40 @@ pub fn run(Prepared { listener, facilities, blank }: Prepared) -> io::Result<()>
             let accept = |listener: &OwnedFd| Ok(accept_with(listener, flags)?);
             let connection = listener.async_io(Interest::READABLE, accept).await?;
             // A vsock stream reads and writes as a Unix one does.
-            spawn_local(agent.clone().serve(UnixStream::from_std(connection.into())?));
+            spawn_local(converse(service.clone(), UnixStream::from_std(connection.into())?));
         }
     })
 }
 
-impl Agent {
-    async fn serve(self: Rc<Self>, connection: UnixStream) {
-        let (reader, writer) = connection.into_split();
-        let mut callee = Callee::new(reader, writer);
-        while let Ok(Incoming { request, channels, replier }) = callee.accept().await {
-            let agent = self.clone();
-            spawn_local(async move { replier.reply(agent.answer(request, channels).await).await });
-        }
-        // Nobody else knows of a spare container, so it goes with the daemon that made it.
-        if matches!(*self.blank.borrow(), Some(Blank::Container(_))) {
-            std::process::exit(0);
-        }
+async fn converse(service: Rc<impl Service>, connection: UnixStream) {
+    let (reader, writer) = connection.into_split();
+    let mut callee = Callee::new(reader, writer);
+    while let Ok(Incoming { request, channels, replier }) = callee.accept().await {
+        let service = service.clone();
+        spawn_local(async move { replier.reply(service.answer(request, channels).await).await });
+    }
+    if service.ends_with_daemon() {
+        std::process::exit(0);
+    }
+}
+
+/// Serves a sandbox.
+pub fn run(Prepared { listener, facilities, blank }: Prepared) -> io::Result<()> {
+    serve(listener, || {
+        Ok(Agent {
+            upper: blank.open_upper()?,
+            blank: Some(blank).into(),
+            identity: None.into(),
+            spawner: Spawner::new(facilities)?,
+            tasks: Tasks::default(),
+        })
+    })
+}
+
+impl Service for Agent {
+    /// Nobody else knows of a spare container.
+    fn ends_with_daemon(&self) -> bool {
+        matches!(*self.blank.borrow(), Some(Blank::Container(_)))
     }
 
     async fn answer(&self, request: Request, channels: Channels) -> Result<Response> {
@@ -115,6 +137,9 @@ impl Agent {
                 let root =
                     self.upper.as_ref().ok_or_else(|| Error::platform("the host has its files"))?;
                 upper::send(root, &channels.output).await.map_err(Error::platform)?;
+            }
+            Request::Warm(_) | Request::Job(_) => {
+                return Err(Error::platform("the guest is no pool"));
             }
             Request::Upload { actor, path, name } => {
                 transfer::upload(spawner, &actor, &path, &name, channels).await?;

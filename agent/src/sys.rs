@@ -10,6 +10,7 @@ use std::ptr;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::Pid;
+use rustix::thread::UnshareFlags;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -23,19 +24,18 @@ pub fn watch(descriptor: OwnedFd, interest: Interest) -> io::Result<AsyncFd<Owne
     Ok(unsafe { AsyncFd::register_with_interest(descriptor, interest) }?)
 }
 
-/// Forks into the cgroup `group`, and if `hide_cgroups` a new cgroup namespace. Exits the child with what `child` returns.
-pub fn fork_into(
-    group: BorrowedFd<'_>,
-    hide_cgroups: bool,
+/// Forks into new `namespaces`, and into the cgroup `group`. Exits the child with what `child` returns.
+pub fn fork(
+    group: Option<BorrowedFd<'_>>,
+    namespaces: UnshareFlags,
     child: impl FnOnce() -> u8,
 ) -> io::Result<Pid> {
-    const CLONE_NEWCGROUP: u64 = 1 << 25;
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
     // SAFETY: zero is the default of every field.
     let mut arguments: libc::clone_args = unsafe { zeroed() };
-    arguments.flags = CLONE_INTO_CGROUP | if hide_cgroups { CLONE_NEWCGROUP } else { 0 };
+    arguments.flags = u64::from(namespaces.bits()) | group.map_or(0, |_| CLONE_INTO_CGROUP);
     arguments.exit_signal = libc::SIGCHLD.unsigned_abs().into();
-    arguments.cgroup = group.as_raw_fd().unsigned_abs().into();
+    arguments.cgroup = group.map_or(0, |group| group.as_raw_fd().unsigned_abs().into());
     // SAFETY: this is a plain fork, and the agent has one thread, so the child inherits no held lock.
     let pid = check(unsafe {
         libc::syscall(libc::SYS_clone3, &raw const arguments, size_of::<libc::clone_args>())
@@ -98,6 +98,28 @@ pub fn child_signals() -> io::Result<OwnedFd> {
         check(libc::sigprocmask(libc::SIG_BLOCK, &raw const set, ptr::null_mut()))?;
         let flags = libc::SFD_NONBLOCK | libc::SFD_CLOEXEC;
         Ok(OwnedFd::from_raw_fd(check(libc::signalfd(-1, &raw const set, flags))?))
+    }
+}
+
+/// Reaps a child that has ended, or that has stopped for this process to trace it. Returns its id, its raw status and its peak memory in KiB.
+pub fn reap() -> Option<(i32, i32, u64)> {
+    let mut status = 0;
+    // SAFETY: zero is valid for every field, and both pointers are to what the call fills in.
+    let (pid, usage) = unsafe {
+        let mut usage: libc::rusage = zeroed();
+        (libc::wait4(-1, &raw mut status, libc::WNOHANG | libc::__WALL, &raw mut usage), usage)
+    };
+    (pid > 0).then_some((pid, status, usage.ru_maxrss.unsigned_abs()))
+}
+
+/// Does nothing from now on, and has the kernel reap whatever children it is given.
+pub fn idle() -> ! {
+    // SAFETY: neither takes a pointer.
+    unsafe {
+        libc::signal(libc::SIGCHLD, libc::SIG_IGN);
+        loop {
+            libc::pause();
+        }
     }
 }
 

@@ -41,8 +41,11 @@ pub struct Pass {
 
 impl Gate {
     pub fn new(factory: Arc<Factory>, budget: ByteSize) -> Arc<Self> {
-        let start_slots =
-            STARTS_PER_CPU * std::thread::available_parallelism().map_or(1, usize::from);
+        Self::with_slots(factory, budget, STARTS_PER_CPU * cpus())
+    }
+
+    /// One that gives out so many passes at once.
+    pub fn with_slots(factory: Arc<Factory>, budget: ByteSize, start_slots: usize) -> Arc<Self> {
         let admission =
             Admission::new(Policy { memory_budget: budget.0, start_slots, patience: PATIENCE });
         let line = Mutex::new(Line { admission, callers: HashMap::new(), rechecking: false });
@@ -109,6 +112,10 @@ impl Gate {
             ),
         }
     }
+}
+
+pub fn cpus() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 impl Drop for Pass {

@@ -1,5 +1,8 @@
 //! `dsecd.toml`.
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::num::NonZero;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,7 +12,7 @@ use dsec_protocol::api::Kind;
 use dsec_protocol::{Address, ByteSize, Error, Result, parse_duration};
 use serde::{Deserialize, Deserializer, de};
 
-use crate::Home;
+use crate::{Home, Language};
 
 const MAX_SPARES: usize = 1024;
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -55,6 +58,21 @@ pub struct Config {
     pub insecure_registries: Vec<String>,
     /// Where to listen, besides the socket in the state directory.
     pub listen: Vec<Address>,
+    /// Where to serve HTTP.
+    pub http: Option<SocketAddr>,
+    /// Whether anyone who can reach that may use `/run_code`.
+    pub open_run_code: bool,
+    /// The image for function calls that name none.
+    pub call_image: Option<String>,
+    /// The modules that are imported ahead for calls in Python which name no image.
+    pub call_preload: Vec<String>,
+    /// How many function calls run at once. The default is two for each CPU.
+    pub call_slots: Option<NonZero<u16>>,
+    /// For how long a pool of function calls is kept after its last one.
+    #[serde(deserialize_with = "duration")]
+    pub pool_idle: Duration,
+    /// More languages for function calls, or other commands for those that are built in.
+    pub languages: BTreeMap<String, Language>,
     /// The idle timeout for creates that name none. Zero is never.
     #[serde(deserialize_with = "duration")]
     pub idle_timeout: Duration,
@@ -85,6 +103,13 @@ impl Default for Config {
             registry: "docker.io".to_owned(),
             insecure_registries: Vec::new(),
             listen: Vec::new(),
+            http: None,
+            open_run_code: false,
+            call_image: None,
+            call_preload: Vec::new(),
+            call_slots: None,
+            pool_idle: Duration::from_secs(120),
+            languages: BTreeMap::new(),
             idle_timeout: DAY,
             pause_retention: 7 * DAY,
             journal_size: ByteSize::mib(256),
@@ -147,6 +172,9 @@ impl Config {
         if !STORE_PATIENCES.contains(&config.store_patience) {
             return Err("store_patience is out of range; use 1s to 4m".to_owned());
         }
+        config.languages.iter().try_for_each(|(name, it)| {
+            it.check().map_err(|why| format!("language {name:?} {why}"))
+        })?;
         if config.pause_retention.is_zero() {
             return Err("pause_retention is zero, so no sandbox would survive a pause".to_owned());
         }

@@ -16,6 +16,8 @@ use tokio::task::JoinSet;
 use crate::admission::Gate;
 use crate::builds::Builds;
 use crate::calls::{Service, Shutdown};
+use crate::functions::Functions;
+use crate::http::Gateway;
 use crate::images::Images;
 use crate::jobs::Jobs;
 use crate::listener::Listener;
@@ -37,6 +39,7 @@ const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 pub struct Daemon {
     _lock: HomeLock,
     listeners: Vec<Listener>,
+    gateway: Option<Gateway>,
     service: Arc<Service>,
     shutdowns: mpsc::UnboundedReceiver<Shutdown>,
 }
@@ -67,6 +70,9 @@ impl Daemon {
         let images = Images::new(store.clone(), factory.clone(), &config);
         let gate = Gate::new(factory.clone(), memory_budget);
         let listen = async {
+            let functions = Functions::new(&factory, &images, (&gate, memory_budget), &config)?;
+            let gateway =
+                config.http.map(|it| Gateway::bind(it, config.open_run_code)).transpose()?;
             let others = config.listen.iter().map(|address| Listener::bind(address).or_fail());
             let mut listeners = others.collect::<Result<Vec<_>>>()?;
             let sandboxes =
@@ -77,13 +83,14 @@ impl Daemon {
             // With the lock held, whatever is there is a dead daemon's.
             let _ = fs::remove_file(home.socket());
             listeners.push(Listener::bind(&Address::Unix(home.socket())).or_fail()?);
-            Ok((sandboxes, jobs, listeners))
+            Ok((sandboxes, jobs, functions, listeners, gateway))
         };
-        let (sandboxes, jobs, listeners) = match listen.await {
+        let (sandboxes, jobs, functions, listeners, gateway) = match listen.await {
             Ok(listening) => listening,
             Err(error) => return factory.close().await.and(Err(error)),
         };
         let (shutdown, shutdowns) = mpsc::unbounded_channel();
+        let http = gateway.as_ref().map(Gateway::address);
         let builds = Builds { sandboxes: sandboxes.clone(), images: images.clone() };
         let service = Service {
             factory,
@@ -91,12 +98,14 @@ impl Daemon {
             jobs,
             images,
             builds,
+            functions,
+            http,
             default_kind,
             memory_budget,
             shutdown,
         };
-        tracing::info!(socket = %home.socket().display(), %memory_budget, "listening");
-        Ok(Self { _lock: lock, listeners, service: Arc::new(service), shutdowns })
+        tracing::info!(socket = %home.socket().display(), ?http, %memory_budget, "listening");
+        Ok(Self { _lock: lock, listeners, gateway, service: Arc::new(service), shutdowns })
     }
 
     /// Serves until a client asks it to stop, or until `SIGTERM` or `SIGINT`.
@@ -105,7 +114,11 @@ impl Daemon {
         let mut interrupt = signal(SignalKind::interrupt()).or_fail()?;
         let mut accepting: JoinSet<_> =
             self.listeners.into_iter().map(|it| accept(it, self.service.clone())).collect();
+        if let Some(gateway) = self.gateway {
+            accepting.spawn(gateway.serve(self.service.clone()));
+        }
         let shutdown = tokio::select! {
+            never = shrink(&self.service) => match never {},
             never = forget(&self.service.sandboxes) => match never {},
             never = tidy(&self.service) => match never {},
             never = sweep(&self.service.sandboxes) => match never {},
@@ -118,6 +131,7 @@ impl Daemon {
         let destroy = shutdown.as_ref().is_some_and(|shutdown| shutdown.destroy);
         tracing::info!(destroy, "stopping");
         self.service.images.close().await;
+        self.service.functions.close().await;
         self.service.sandboxes.close(destroy).await;
         let closed = self.service.factory.close().await;
         if let Some(Shutdown { replier, .. }) = shutdown {
@@ -145,6 +159,15 @@ async fn tidy(service: &Service) -> std::convert::Infallible {
         tokio::time::sleep(SWEEP_DELAY).await;
         let factory = service.factory.clone();
         let _ = tokio::task::spawn_blocking(move || factory.tidy()).await;
+    }
+}
+
+async fn shrink(service: &Service) -> std::convert::Infallible {
+    loop {
+        tokio::time::sleep(service.functions.pool_idle.clamp(SWEEP_DELAY, TIDY_EVERY)).await;
+        if service.functions.shrink() {
+            service.sandboxes.litter.notify_one();
+        }
     }
 }
 

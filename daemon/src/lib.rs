@@ -11,6 +11,7 @@
 //! - `journal`: each sandbox's calls and results.
 //! - `jobs`: sandboxes by label, and leases.
 //! - `images`: the store's images as calls.
+//! - `functions`, `http`: function calls, and the route that other tools make them by.
 //! - `builds`: making images with sandboxes, from Dockerfiles and by commits.
 #![forbid(unsafe_code)]
 
@@ -19,7 +20,9 @@ mod builds;
 mod calls;
 mod config;
 mod daemon;
+mod functions;
 mod home;
+mod http;
 mod images;
 mod jobs;
 mod journal;
@@ -31,6 +34,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use config::Config;
 pub use daemon::Daemon;
+pub use functions::Language;
 pub use home::{Home, HomeLock};
 
 /// No lock in this crate guards anything that a panic could leave half changed.

@@ -13,7 +13,7 @@ use crate::{Handle, OpenLayer};
 /// What guests of `kind` can do, on any host.
 pub fn capabilities(kind: Kind) -> Capabilities {
     match kind {
-        Kind::Container => Capabilities::new(Holds::Files, PauseMethod::Freeze),
+        Kind::Container | Kind::FnCall => Capabilities::new(Holds::Files, PauseMethod::Freeze),
         _ => Capabilities::new(Holds::Everything, PauseMethod::Save),
     }
 }
@@ -34,6 +34,11 @@ pub trait Backend: Send + Sync {
     /// `limits`, with those that need not be known until the start reset. Requests with equal
     /// shapes can use each other's spares.
     fn shape(&self, limits: Limits) -> Limits;
+
+    /// Whether guests are worth preparing ahead.
+    fn keeps_spares(&self) -> bool {
+        true
+    }
 
     /// Whether [`Self::warm_up`] has nothing to do. This is quick.
     fn is_warm(&self, _shape: Limits) -> bool {

@@ -46,6 +46,11 @@ pub fn restrict_descendants() -> io::Result<()> {
     }
     // `prlimit` needs no capability against a process whose three group ids all equal the caller's.
     thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::from_raw(1))?;
+    set_usual_limits()
+}
+
+/// Sets the umask, and the limits on descriptors and core files.
+pub fn set_usual_limits() -> io::Result<()> {
     rustix::process::umask(Mode::from_raw_mode(0o022));
     let both = |limit| Rlimit { current: limit, maximum: limit };
     setrlimit(Resource::Nofile, both(Some(OPEN_FILES)))

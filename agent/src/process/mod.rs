@@ -15,10 +15,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
 pub use account::Account;
-pub use child::Refusal;
-pub use memory::{MemoryWatch, Starvation};
+pub use child::{Refusal, set_usual_limits};
+pub use memory::{MemoryWatch, Starvation, Tally};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, WaitOptions, WaitStatus};
+use rustix::thread::UnshareFlags;
 pub use stdio::{ChildEnds, MAX_TERMINALS, ParentEnds};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -104,7 +105,9 @@ impl Spawner {
         let (report, reporter) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         let run = || child::run(actor, &stdio, container.as_ref(), &reporter, job);
         // In a namespace of its own, a container's process cannot see where the host keeps its groups.
-        let pid = sys::fork_into(group.as_fd(), container.is_some(), run)?;
+        let namespaces =
+            container.as_ref().map_or(UnshareFlags::empty(), |_| UnshareFlags::NEWCGROUP);
+        let pid = sys::fork(Some(group.as_fd()), namespaces, run)?;
         let (sender, status) = oneshot::channel();
         self.awaited.borrow_mut().insert(pid, sender);
         Ok(Child { pid, status, group, report })
@@ -119,7 +122,7 @@ impl Spawner {
         Ok(())
     }
 
-    pub fn memory_tally(&self) -> memory::Tally {
+    pub fn memory_tally(&self) -> Tally {
         self.facilities.memory.tally()
     }
 }

@@ -11,7 +11,7 @@ use crate::sys;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const CANNOT_RUN: u8 = 126;
-const NOT_FOUND: u8 = 127;
+pub const NOT_FOUND: u8 = 127;
 
 /// Executes `command`. If it cannot, says why on standard error and returns a shell's exit code.
 pub fn execute(command: &Command, account: io::Result<Account>) -> Result<u8, Refusal> {

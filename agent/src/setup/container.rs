@@ -15,16 +15,30 @@ use crate::process::{Facilities, MemoryWatch};
 use crate::{link, rootfs};
 
 pub fn prepare() -> io::Result<Prepared> {
-    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let (listener, facilities) = link::report(&socket, leave_host(&socket))?;
+    let socket = daemon_socket()?;
+    let (listener, facilities) = link::report(&socket, furnish(&socket))?;
     Ok(Prepared { listener, facilities, blank: Blank::Container(socket) })
 }
 
-fn leave_host(socket: &UnixStream) -> io::Result<(OwnedFd, Facilities)> {
-    let ((), mut descriptors) = link::receive(socket)?;
+pub fn daemon_socket() -> io::Result<UnixStream> {
+    Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
+}
+
+fn furnish(socket: &UnixStream) -> io::Result<(OwnedFd, Facilities)> {
+    let (_, mut descriptors) = link::receive::<Option<Vec<String>>>(socket)?;
     let mut on_v1 = descriptors.split_off(descriptors.len().min(3)).into_iter().map(File::from);
     let (memory_tasks, memory_alarm) = (on_v1.next(), on_v1.next());
     let [listener, cgroup, memory_events] = link::exactly(descriptors)?;
+    leave_host()?;
+    let memory = MemoryWatch::new(memory_events.into(), memory_alarm);
+    let facilities = Facilities::open(cgroup, memory)?.in_container(memory_tasks)?;
+    // The workload's root has the agent's uid. This is what keeps it out of /proc/1.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    Ok((listener, facilities))
+}
+
+/// Builds the stage, and makes it the root.
+pub fn leave_host() -> io::Result<()> {
     rustix::thread::set_name(c"dsec-agent")?;
 
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
@@ -38,12 +52,7 @@ fn leave_host(socket: &UnixStream) -> io::Result<(OwnedFd, Facilities)> {
     let null = File::options().read(true).write(true).open("dev/null")?;
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stdout(&null)?;
-    rustix::stdio::dup2_stderr(&null)?;
-    let memory = MemoryWatch::new(memory_events.into(), memory_alarm);
-    let facilities = Facilities::open(cgroup, memory)?.in_container(memory_tasks)?;
-    // The workload's root has the agent's uid. This is what keeps it out of /proc/1.
-    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    Ok((listener, facilities))
+    Ok(rustix::stdio::dup2_stderr(&null)?)
 }
 
 pub fn receive_root(socket: &UnixStream) -> io::Result<()> {

@@ -5,7 +5,7 @@
 pub mod container;
 mod identity;
 pub mod machine;
-mod stage;
+pub mod stage;
 
 use std::io;
 use std::os::fd::OwnedFd;

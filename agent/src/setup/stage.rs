@@ -16,7 +16,7 @@ use crate::sys;
 /// Where in the stage the sandbox's root is mounted.
 pub const ROOT: &str = "root";
 
-const INERT: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID
+pub const INERT: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID
     .union(MountAttrFlags::MOUNT_ATTR_NODEV)
     .union(MountAttrFlags::MOUNT_ATTR_NOEXEC);
 
@@ -32,7 +32,7 @@ const DEVICE_LINKS: [(&str, &str); 6] = [
 ];
 
 /// These tell of the kernel's other users, and read as empty.
-const HIDDEN: [&str; 12] = [
+pub const HIDDEN: [&str; 12] = [
     "proc/acpi",
     "proc/asound",
     "proc/fs",
@@ -67,11 +67,21 @@ pub fn build(at: &str, sysctls: &[(&str, &str)]) -> io::Result<()> {
     place(sys, "sys")?;
     build_dev().cannot("build /dev")?;
 
-    sys::raise_loopback().cannot("bring the loopback interface up")?;
-    for (name, value) in SYSCTLS.iter().chain(sysctls) {
-        fs::write(format!("proc/sys/{name}"), value).cannot(format_args!("set {name}"))?;
-    }
+    set_up_network("proc")?;
+    set("proc", sysctls)?;
     close_kernel_files().cannot("close the kernel's files")
+}
+
+/// Readies a new network namespace, through the `/proc` that is mounted at `proc`.
+pub fn set_up_network(proc: &str) -> io::Result<()> {
+    sys::raise_loopback().cannot("bring the loopback interface up")?;
+    set(proc, &SYSCTLS)
+}
+
+fn set(proc: &str, sysctls: &[(&str, &str)]) -> io::Result<()> {
+    sysctls.iter().try_for_each(|(name, value)| {
+        fs::write(format!("{proc}/sys/{name}"), value).cannot(format_args!("set {name}"))
+    })
 }
 
 fn place(mount: OwnedFd, path: &str) -> io::Result<()> {

@@ -37,6 +37,17 @@ impl Delays {
         self.past.update(|past| past + delay);
     }
 
+    /// Does `work`, during which the agent serves nobody, and adds that time if it is worth counting.
+    pub fn count<T>(&self, work: impl FnOnce() -> T) -> T {
+        let (began, result) = (Instant::now(), work());
+        self.add(
+            Some(began.elapsed())
+                .filter(|time| *time > Duration::from_millis(2))
+                .unwrap_or_default(),
+        );
+        result
+    }
+
     pub fn is_holding(&self) -> bool {
         self.holding.get().is_some()
     }

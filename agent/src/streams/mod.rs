@@ -81,6 +81,14 @@ impl End {
         Ok(())
     }
 
+    /// Makes a write of another kind, once there is room for it.
+    pub async fn write_with<T>(
+        &self,
+        write: impl FnMut(&OwnedFd) -> io::Result<T>,
+    ) -> io::Result<T> {
+        self.0.async_io(Interest::WRITABLE, write).await
+    }
+
     /// Writes all of `input`. Once the process stops listening, the rest is discarded.
     pub async fn feed(&self, mut input: impl AsyncFnMut() -> Option<Vec<u8>>) {
         let mut listening = true;

@@ -1,6 +1,5 @@
 //! The daemon and the sandboxes that the cases use.
 
-use std::fs;
 use std::path::Path;
 use std::process::Command;
 
@@ -26,10 +25,8 @@ pub struct Suite {
 
 impl Suite {
     pub fn new(kind: Kind) -> Self {
-        let store = std::env::var_os("DSEC_TEST_STORE").expect("run this with ./dev test");
         let home = Home::new();
-        fs::create_dir(home.path()).unwrap();
-        home.command("cp").arg("-r").arg(store).arg("home/store").succeeds();
+        home.copy_fixture_store();
         home.import("busybox", &[], &json!({}));
         Self { kind, home }
     }

@@ -106,6 +106,13 @@ impl Home {
         fs::write(self.path().join("dsecd.toml"), settings).unwrap();
     }
 
+    /// Gives it the images `debian` and `host`, before its daemon starts.
+    pub fn copy_fixture_store(&self) {
+        let store = std::env::var_os("DSEC_TEST_STORE").expect("run this with ./dev test");
+        fs::create_dir_all(self.path()).unwrap();
+        self.command("cp").arg("-r").arg(store).arg("home/store").succeeds();
+    }
+
     /// Writes files, with their directories, in the test's own.
     pub fn write(&self, files: &[(&str, &str)]) {
         for (path, content) in files {

@@ -3,9 +3,11 @@
 //! - `home`: a state directory and its daemon, which never outlive the test.
 //! - `process`: the `dsec` executable, driven as a user would.
 //! - `images`, `tarball`: small images.
+//! - `calls`: function calls.
 //! - `census`: what a daemon holds on the host.
 #![allow(dead_code, reason = "each test target uses a part")]
 
+pub mod calls;
 pub mod census;
 pub mod home;
 pub mod images;

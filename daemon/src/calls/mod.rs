@@ -14,6 +14,7 @@ mod once;
 mod replay;
 mod transfers;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use dsec_guest::{Factory, blocking};
@@ -25,9 +26,10 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use crate::builds::Builds;
+use crate::functions::Functions;
 use crate::images::Images;
 use crate::jobs::Jobs;
-use crate::sandboxes::Sandboxes;
+use crate::sandboxes::{Sandboxes, gone};
 
 /// A client's request to stop, which is answered last of all.
 pub struct Shutdown {
@@ -42,6 +44,8 @@ pub struct Service {
     pub jobs: Arc<Jobs>,
     pub images: Arc<Images>,
     pub builds: Builds,
+    pub functions: Arc<Functions>,
+    pub http: Option<SocketAddr>,
     pub default_kind: Option<Kind>,
     pub memory_budget: ByteSize,
     pub shutdown: mpsc::UnboundedSender<Shutdown>,
@@ -212,6 +216,11 @@ impl Service {
                 let sandboxes = sandboxes.clone();
                 removed(blocking(move || sandboxes.remove_snapshot(&snapshot)).await)
             }
+            Request::Call(call) => {
+                let called =
+                    caller.abandoned.run_until_cancelled(self.functions.call(call, output));
+                called.await.ok_or_else(gone)?.map(done)
+            }
             Request::ListJobs {} => Ok(Response::Jobs(jobs.list())),
             Request::PauseJob { job } => jobs.pause(&job).await.map(done),
             Request::ResumeJob { job } => jobs.resume(&job).await.map(done),
@@ -225,6 +234,7 @@ impl Service {
                 unavailable: self.factory.unavailable(),
                 memory_budget: self.memory_budget,
                 store: images.store.shared_url(),
+                http: self.http.map(|address| address.to_string()),
                 boots: self.factory.boots(),
                 page_faults: self.factory.page_faults(),
             })),

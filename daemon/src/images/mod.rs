@@ -10,7 +10,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use dsec_guest::{Factory, IntoCallError, SingleFlight, blocking};
 use dsec_layerfs::{Image, ImageName, Store};
@@ -33,6 +33,7 @@ pub struct Images {
     default_registry: String,
     pulls: SingleFlight<ImageName, Result<Image>>,
     stacks: Stacks,
+    changes: AtomicU64,
     work: TaskTracker,
     closing: CancellationToken,
 }
@@ -54,6 +55,7 @@ impl Images {
             default_registry: config.registry.clone(),
             pulls: SingleFlight::default(),
             stacks: Stacks::default(),
+            changes: AtomicU64::new(0),
             work: TaskTracker::new(),
             closing: CancellationToken::new(),
         })
@@ -70,6 +72,11 @@ impl Images {
             let _busy = busy;
             work(&images, &cancel).or_fail()
         });
+        self.unless_closing(work).await
+    }
+
+    /// Waits for `work`, unless the daemon stops first.
+    pub async fn unless_closing<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         self.closing.run_until_cancelled(work).await.ok_or_else(stopping)?
     }
 
@@ -77,6 +84,7 @@ impl Images {
     pub fn retire<T>(&self, name: &ImageName, change: impl FnOnce() -> T) -> T {
         let layers = || self.store.local_image(name).ok().flatten().map(|image| image.layers);
         let (mut old, changed) = (layers().unwrap_or_default(), change());
+        self.changes.fetch_add(1, Ordering::Relaxed);
         let kept = layers().unwrap_or_default();
         old.retain(|layer| !kept.contains(layer));
         self.factory.forget_layers(&dsec_layerfs::blobs_of(&old));
@@ -84,6 +92,11 @@ impl Images {
         // If this fails, the next sweep tries again and reports it.
         let _ = self.release_unused();
         changed
+    }
+
+    /// How often this daemon has removed or replaced an image.
+    pub fn changes(&self) -> u64 {
+        self.changes.load(Ordering::Relaxed)
     }
 
     /// Frees the layers that no image names and no sandbox runs any more. This blocks.

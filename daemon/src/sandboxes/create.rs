@@ -61,6 +61,11 @@ impl Sandboxes {
         caller: &Caller,
     ) -> Result<api::Sandbox> {
         spec.job.as_deref().map(check_job).transpose()?;
+        if spec.kind.unwrap_or(default_kind) == Kind::FnCall {
+            return Err(Error::invalid(
+                "an fncall lasts for one call; use `dsec call`, or another kind",
+            ));
+        }
         if spec.max_life_ms == Some(0) {
             return Err(Error::invalid("the maximum life is zero; leave it out to have none"));
         }

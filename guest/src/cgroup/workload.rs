@@ -21,6 +21,28 @@ impl Cgroup {
         workload
     }
 
+    /// Makes both for a pool, whose `owner` makes a group for each of its slots, with limits of its own.
+    ///
+    /// Returns the controllers that are on v1. The directories are that of v2, and then theirs.
+    pub fn delegate_to(&self, owner: u32) -> io::Result<(Vec<&'static str>, Vec<OwnedFd>)> {
+        let slots = self.child("workload");
+        fs::create_dir(self.agent().unified)?;
+        slots.create()?;
+        for controller in Controller::ALL.iter().filter(|it| !self.v1.contains_key(it)) {
+            for group in [&self.unified, &slots.unified] {
+                write(&group.join("cgroup.subtree_control"), &format!("+{}", controller.name()))?;
+            }
+        }
+        let give = |path: &_| std::os::unix::fs::chown(path, Some(owner), Some(owner));
+        give(&self.unified.join("cgroup.procs"))?;
+        let directories = [&slots.unified].into_iter().chain(slots.v1.values());
+        let open = |path: &std::path::PathBuf| {
+            give(path).and_then(|()| File::open(path)).map(OwnedFd::from)
+        };
+        let controllers = slots.v1.keys().map(|controller| controller.name()).collect();
+        Ok((controllers, directories.map(open).collect::<io::Result<_>>()?))
+    }
+
     /// Makes both, and lets `owner` start processes in groups of its own below the workload's, and
     /// freeze them. The limits stay out of its reach.
     ///

@@ -9,6 +9,7 @@ mod disk_health;
 mod files;
 mod init;
 mod loop_device;
+mod pools;
 mod seccomp;
 mod unpacked;
 
@@ -25,6 +26,7 @@ use dsec_protocol::api::Limits;
 use dsec_protocol::{ByteSize, Error, Result};
 pub use init::init_main;
 pub use loop_device::LoopNumber;
+pub use pools::Pools;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::mount::MountAttrFlags;
 use rustix::thread::{CpuSet, sched_getaffinity};
@@ -90,6 +92,7 @@ impl Containers {
         disk: &File,
         lineage: Lineage,
         changes: Option<OpenLayer>,
+        is_pool: bool,
     ) -> io::Result<Container> {
         let attached = LoopDevice::attach(disk)?;
         let (device, first_id) = (attached.number, first_id(attached.number)?);
@@ -101,7 +104,11 @@ impl Containers {
             rootfs::furnish_disk(disk.as_fd(), first_id)?;
         }
 
-        let cgroup_files = cell.cgroup.split_for(first_id).cannot("divide the cgroup")?;
+        let divided = match is_pool {
+            true => cell.cgroup.delegate_to(first_id).map(|(on_v1, files)| (Some(on_v1), files)),
+            false => cell.cgroup.split_for(first_id).map(|files| (None, files)),
+        };
+        let (controllers, cgroup_files) = divided.cannot("divide the cgroup")?;
         let socket = cell.launch(Role::ContainerInit { owner: first_id })?;
         let proc = format!("/proc/{}", cell.process()?.pid());
         for map in ["uid_map", "gid_map"] {
@@ -109,11 +116,11 @@ impl Containers {
                 .cannot("give the container its user ids")?;
         }
         let user_namespace = File::open(format!("{proc}/ns/user"))?;
-        link::send(&socket, &(), &[self.agent.as_fd()])?;
+        link::send(&socket, &is_pool, &[self.agent.as_fd()])?;
         let listener = cell.listen(AGENT_SOCKET)?;
         let descriptors: Vec<_> =
             [listener.as_fd()].into_iter().chain(cgroup_files.iter().map(AsFd::as_fd)).collect();
-        let sent = link::send(&socket, &(), &descriptors);
+        let sent = link::send(&socket, &controllers, &descriptors);
         // If the process has already failed, its report says more than the broken pipe.
         link::await_report(&socket).and(sent).cannot("set the container up")?;
         let waiting = Waiting { socket, user_namespace, disk, shared: self.shared.clone() };
@@ -138,7 +145,7 @@ impl Backend for Containers {
 
     fn prepare(&self, cell: &mut Cell, shape: Limits) -> Result<Box<dyn Body>> {
         let disk = self.disks.make(shape.disk, &cell.directory)?;
-        Ok(Box::new(self.spawn(cell, &disk, Lineage::afresh(), None).or_fail()?))
+        Ok(Box::new(self.spawn(cell, &disk, Lineage::afresh(), None, false).or_fail()?))
     }
 
     fn restore(
@@ -150,7 +157,7 @@ impl Backend for Containers {
         let changes = self.unpacked.layer(&checkpoint.0)?;
         let disk = self.disks.make(limits.disk, &cell.directory)?;
         let lineage = Lineage::new(Ok(checkpoint.0.clone()));
-        Ok(Box::new(self.spawn(cell, &disk, lineage, Some(changes)).or_fail()?))
+        Ok(Box::new(self.spawn(cell, &disk, lineage, Some(changes), false).or_fail()?))
     }
 
     fn adopt(&self, _: &Cell, handle: &Handle) -> Result<Box<dyn Body>> {

@@ -39,8 +39,9 @@ const REFUSED: &[c_long] = &[
 /// Others load rarely used code, and vsock would lead out of the network namespace.
 const SOCKET_FAMILIES: [i32; 4] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
 
+/// A pool's own processes need `setns`. Its calls lack the capability for that.
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "small constants")]
-pub fn filter() -> Vec<sock_filter> {
+pub fn filter(is_pool: bool) -> Vec<sock_filter> {
     let step = |code: u32, k, jt, jf| sock_filter { code: code as u16, jt, jf, k };
     let load = |offset| step(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
     let next_only_if = |test, value| step(BPF_JMP | test | BPF_K, value, 0, 1);
@@ -50,7 +51,7 @@ pub fn filter() -> Vec<sock_filter> {
 
     let mut program = vec![load(ARCHITECTURE), next_unless(AUDIT_ARCH_X86_64), fail(libc::ENOSYS)];
     program.extend([load(NUMBER), next_only_if(BPF_JGT, NEWEST_CALL), fail(libc::ENOSYS)]);
-    for call in REFUSED {
+    for call in REFUSED.iter().filter(|call| !is_pool || **call != libc::SYS_setns) {
         program.extend([next_only_if(BPF_JEQ, *call as u32), fail(libc::EPERM)]);
     }
     // `socketpair` makes its two sockets before it asks whether the family can pair them.

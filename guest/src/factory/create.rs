@@ -109,7 +109,7 @@ impl Factory {
             guest.destroy(error.clone()).await;
             return Err(error.with_progress(Progress::NotStarted));
         }
-        if afresh {
+        if afresh && self.backend(kind)?.keeps_spares() {
             tokio::spawn(self.clone().refill(kind, shape, began.elapsed()));
         }
         Ok(guest)

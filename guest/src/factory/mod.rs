@@ -20,7 +20,7 @@ use self::create::Spare;
 use crate::backend::Backend;
 use crate::cell::Cells;
 use crate::checkpoint::Checkpoints;
-use crate::container::Containers;
+use crate::container::{Containers, Pools};
 use crate::layers::OpenLayers;
 use crate::lazy::LayerServer;
 use crate::microvm::{self, MicroVms};
@@ -50,7 +50,7 @@ pub struct Factory {
     checkpoints: Arc<Checkpoints>,
     layers: OpenLayers,
     layer_server: Arc<LayerServer>,
-    backends: BTreeMap<Kind, Result<Box<dyn Backend>>>,
+    backends: BTreeMap<Kind, Result<Arc<dyn Backend>>>,
     spares: Mutex<Spares<(Kind, Limits), Spare>>,
     warming: SingleFlight<(Kind, Limits), Result<()>>,
     /// Held for reading while a spare is being made.
@@ -70,17 +70,13 @@ impl Factory {
             store.shared_url(),
             settings.prefetch,
         ));
+        let containers =
+            Containers::open(&cells, checkpoints.clone(), layer_server.clone()).map(Arc::new);
+        let microvms = MicroVms::open(settings, store, &cells, checkpoints.clone());
         let backends = BTreeMap::from([
-            (
-                Kind::Container,
-                Containers::open(&cells, checkpoints.clone(), layer_server.clone())
-                    .map(|it| Box::new(it) as Box<dyn Backend>),
-            ),
-            (
-                Kind::MicroVm,
-                MicroVms::open(settings, store, &cells, checkpoints.clone())
-                    .map(|it| Box::new(it) as _),
-            ),
+            (Kind::FnCall, containers.clone().map(|it| Arc::new(Pools(it)) as Arc<dyn Backend>)),
+            (Kind::Container, containers.map(|it| it as _)),
+            (Kind::MicroVm, microvms.map(|it| Arc::new(it) as _)),
         ]);
         Ok(Arc::new(Self {
             home: settings.home.clone(),
@@ -102,7 +98,7 @@ impl Factory {
 
     /// The kinds that this host cannot run, each with the cause and the cure.
     pub fn unavailable(&self) -> BTreeMap<Kind, String> {
-        let why = |backend: &Result<Box<dyn Backend>>| match backend {
+        let why = |backend: &Result<Arc<dyn Backend>>| match backend {
             Ok(backend) => backend.can_create().err(),
             Err(error) => Some(error.clone()),
         };
@@ -117,6 +113,11 @@ impl Factory {
             charged if charged <= exact_above => Ok(charged),
             _ => Ok(self.cells.cgroup.memory_held().or_fail()? + shared),
         }
+    }
+
+    /// How many CPUs a guest of `kind` can have.
+    pub fn most_cpus(&self, kind: Kind) -> Result<u16> {
+        Ok(self.backend(kind)?.bounds().1)
     }
 
     /// The memory that this daemon may hand out: the host's, or its own cgroup's limit if lower.
@@ -188,7 +189,7 @@ impl Factory {
     }
 
     fn available(&self) -> impl Iterator<Item = &dyn Backend> {
-        self.backends.values().flatten().map(Box::as_ref)
+        self.backends.values().flatten().map(Arc::as_ref)
     }
 }
 

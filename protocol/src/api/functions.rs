@@ -7,6 +7,9 @@ use serde_bytes::ByteBuf;
 
 use crate::{ByteSize, Error, Outcome, Result};
 
+const MAX_DEPTH: usize = 32;
+const MAX_DIRECTORIES: usize = 50_000;
+
 /// Files by their paths, which are relative to the program's directory.
 pub type Files = BTreeMap<String, ByteBuf>;
 
@@ -155,6 +158,12 @@ impl FunctionCall {
             )));
         }
         files.keys().chain(fetch).try_for_each(|path| check_path(path))?;
+        let depths = || files.keys().chain(fetch).map(|path| path.matches('/').count());
+        if depths().max() > Some(MAX_DEPTH) || depths().sum::<usize>() > MAX_DIRECTORIES {
+            return Err(Error::invalid(format!(
+                "a call's paths have at most {MAX_DEPTH} directories each, and {MAX_DIRECTORIES} together"
+            )));
+        }
         limits.validate()
     }
 }

@@ -282,4 +282,7 @@ pub struct Host {
     /// The store that it shares with other hosts.
     #[serde(default)]
     pub store: Option<String>,
+    /// The address at which it serves HTTP.
+    #[serde(default)]
+    pub http: Option<String>,
 }

@@ -1,0 +1,207 @@
+//! Function calls. They are not journalled: one changes nothing, and can simply be made again.
+//!
+//! - `languages`: how code is compiled and run.
+//! - `pools`: the guests in which that happens.
+
+mod languages;
+mod pools;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use dsec_guest::Factory;
+use dsec_guest::agent::Job;
+use dsec_protocol::api::{CallLimits, FunctionCall, Run};
+use dsec_protocol::mux::Outlet;
+use dsec_protocol::{ByteSize, Error, ErrorCode, Outcome, Result};
+use dsec_scheduler::Demand;
+pub use languages::Language;
+use serde_bytes::ByteBuf;
+use tokio_util::task::AbortOnDropHandle;
+
+use self::languages::Languages;
+use self::pools::{Pools, Wish};
+use crate::Config;
+use crate::admission::{Gate, cpus};
+use crate::calls::send_item;
+use crate::images::Images;
+use crate::sandboxes::check_job;
+
+/// Calls also sleep and wait, so a CPU can serve more than one.
+const SLOTS_PER_CPU: usize = 2;
+
+/// The memory that the host must have free for a run to start. Few use more, and none for long.
+const FOOTPRINT: ByteSize = ByteSize::mib(64);
+
+const COMPILER_MEMORY: ByteSize = ByteSize::gib(2);
+
+pub struct Functions {
+    pools: Arc<Pools>,
+    images: Arc<Images>,
+    languages: Languages,
+    /// Gives out a pass for each run, which it holds to its end.
+    gate: Arc<Gate>,
+    slots: usize,
+    budget: ByteSize,
+    default_image: Option<String>,
+    default_preload: Vec<String>,
+    pub pool_idle: Duration,
+}
+
+/// What the runs of one call have in common.
+struct Plan {
+    job: String,
+    wish: Wish,
+    argv: Vec<String>,
+    call: FunctionCall,
+}
+
+impl Functions {
+    /// Pools are admitted through the gate of `creates`.
+    pub fn new(
+        factory: &Arc<Factory>,
+        images: &Arc<Images>,
+        (creates, budget): (&Arc<Gate>, ByteSize),
+        config: &Config,
+    ) -> Result<Arc<Self>> {
+        let slots = config.call_slots.map_or(SLOTS_PER_CPU * cpus(), |slots| slots.get().into());
+        Ok(Arc::new(Self {
+            pools: Pools::new(factory.clone(), images.clone(), creates.clone(), budget),
+            images: images.clone(),
+            languages: Languages::with(&config.languages)?,
+            gate: Gate::with_slots(factory.clone(), budget, slots),
+            slots,
+            budget,
+            default_image: config.call_image.clone(),
+            default_preload: config.call_preload.clone(),
+            pool_idle: config.pool_idle,
+        }))
+    }
+
+    /// Sends each [`Run`] to `output`. Cancelling this ends those that are under way.
+    pub async fn call(self: &Arc<Self>, call: FunctionCall, output: &Outlet) -> Result<()> {
+        self.images.unless_closing(self.run_all(call, output)).await
+    }
+
+    /// Ends the pools that have had no call lately, and says whether there were any.
+    pub fn shrink(&self) -> bool {
+        self.pools.expire(self.pool_idle)
+    }
+
+    /// Comes after the images have closed, which stops the calls.
+    pub async fn close(&self) {
+        self.pools.close().await;
+    }
+
+    async fn run_all(self: &Arc<Self>, mut call: FunctionCall, output: &Outlet) -> Result<()> {
+        call.validate()?;
+        call.job.as_deref().map(check_job).transpose()?;
+        self.gate.check(demand(&call.limits))?;
+        let language = self.languages.get(call.language.as_deref().unwrap_or("python"))?;
+        let (wish, job) = (self.wish(&call, language)?, call.job.take().unwrap_or_default());
+        let mut patience = call.queue_timeout_ms.map(Duration::from_millis);
+        call.files.insert(language.file.clone(), std::mem::take(&mut call.code));
+
+        if !language.compile.is_empty() {
+            let mut limits = CallLimits::default();
+            (limits.timeout_ms, limits.memory) =
+                (call.limits.compile_timeout_ms, COMPILER_MEMORY.min(self.budget));
+            let (argv, files) = (language.compile.clone(), call.files.clone());
+            let cold = Wish { interpreter: Vec::new(), preload: Vec::new(), ..wish.clone() };
+            let compile = || Job { argv, stdin: ByteBuf::new(), files, fetch: None, limits };
+            let mut run = self.run((&job, &cold), &limits, patience.take(), compile).await?;
+            run.compiler = true;
+            call.files.append(&mut run.files);
+            call.validate()?;
+            send_item(output, &run).await?;
+            if run.outcome != (Outcome::Exited { exit_code: 0 }) {
+                return Ok(());
+            }
+        }
+
+        let mut inputs = std::mem::take(&mut call.inputs);
+        let plan = Plan { job, wish, argv: language.run.clone(), call };
+        if inputs.len() <= 1 {
+            let run = self.run_on(&plan, inputs.pop().unwrap_or_default(), patience).await?;
+            return send_item(output, &run).await;
+        }
+        // Few at a time, so that a batch neither fills the line nor piles up results.
+        let (plan, mut inputs, mut running) = (Arc::new(plan), inputs.into_iter(), VecDeque::new());
+        loop {
+            running.extend(inputs.by_ref().take(2 * self.slots - running.len()).map(|input| {
+                let (functions, plan, patience) = (self.clone(), plan.clone(), patience.take());
+                AbortOnDropHandle::new(tokio::spawn(async move {
+                    functions.run_on(&plan, input, patience).await
+                }))
+            }));
+            let Some(next) = running.pop_front() else { return Ok(()) };
+            send_item(output, &next.await.map_err(Error::platform)??).await?;
+        }
+    }
+
+    fn wish(&self, call: &FunctionCall, language: &Language) -> Result<Wish> {
+        let is_warm = !language.python.is_empty();
+        if !is_warm && !call.preload.is_empty() {
+            return Err(Error::invalid(
+                "only a call in Python can preload modules; leave them out",
+            ));
+        }
+        let image = call.image.as_ref().or(language.image.as_ref());
+        let by_default = self.default_preload.iter().filter(|_| is_warm && image.is_none());
+        let mut preload: Vec<_> =
+            language.preload.iter().chain(by_default).chain(&call.preload).cloned().collect();
+        preload.sort_unstable();
+        preload.dedup();
+        let image = image.or(self.default_image.as_ref()).cloned();
+        Ok(Wish { image, interpreter: language.python.clone(), preload })
+    }
+
+    async fn run_on(&self, plan: &Plan, stdin: ByteBuf, patience: Option<Duration>) -> Result<Run> {
+        let FunctionCall { files, fetch, limits, .. } = &plan.call;
+        let job = || Job {
+            argv: plan.argv.clone(),
+            stdin,
+            files: files.clone(),
+            fetch: Some(fetch.clone()),
+            limits: *limits,
+        };
+        self.run((&plan.job, &plan.wish), limits, patience, job).await
+    }
+
+    /// Waits for a pool and then for a turn, so that one which is warming up takes no slot.
+    async fn run(
+        &self,
+        (job_name, wish): (&str, &Wish),
+        limits: &CallLimits,
+        patience: Option<Duration>,
+        job: impl FnOnce() -> Job,
+    ) -> Result<Run> {
+        let began = Instant::now();
+        let wait = async {
+            self.pools.get(wish).await?;
+            let pass = self.gate.admit(job_name, demand(limits)).await?;
+            // The pool may have been replaced meanwhile.
+            Result::Ok((pass, self.pools.get(wish).await?))
+        };
+        let shed = |_| {
+            Error::new(
+                ErrorCode::AtCapacity,
+                format!("the call has not had its turn in {:.1?}; try again", began.elapsed()),
+            )
+        };
+        let (_pass, pool) = match patience {
+            Some(patience) => tokio::time::timeout(patience, wait).await.map_err(shed)?,
+            None => wait.await,
+        }?;
+        let queued = began.elapsed();
+        let mut run = pool.run(job()).await?;
+        run.stalled_us =
+            run.stalled_us.saturating_add(queued.as_micros().try_into().unwrap_or(u64::MAX));
+        Ok(run)
+    }
+}
+
+fn demand(limits: &CallLimits) -> Demand {
+    Demand { limit: limits.memory.0, footprint: FOOTPRINT.0 }
+}

@@ -1,0 +1,220 @@
+//! Pools: one guest for each image and warm interpreter that has had a call lately.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use dsec_guest::agent::{self, Job, Warmth};
+use dsec_guest::{Blueprint, Factory, Guest, OpenLayer, SingleFlight};
+use dsec_layerfs::Digest;
+use dsec_protocol::api::{Kind, Limits, Run};
+use dsec_protocol::{ByteSize, Error, Outcome, Progress, Result};
+use dsec_scheduler::Demand;
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use crate::admission::Gate;
+use crate::images::{Images, Resolved};
+use crate::lock;
+use crate::sandboxes::stopping;
+
+/// Beyond this, the pool that has gone unused for longest makes room.
+const MAX_POOLS: usize = 64;
+
+/// Looking a name up in a shared store takes longer than a call. So another host's new image may
+/// take this long to be used. This host's own is used at once.
+const NAME_LIFE: Duration = Duration::from_secs(1);
+
+/// An agent may hear this late of a wait for the store.
+const WAIT_SLACK: Duration = Duration::from_millis(100);
+
+/// What a call gets unless its image says otherwise. It has one CPU, and a user with no name.
+const DEFAULT_ENV: [(&str, &str); 5] = [
+    ("LOGNAME", "sandbox"),
+    ("USER", "sandbox"),
+    ("MKL_NUM_THREADS", "1"),
+    ("OMP_NUM_THREADS", "1"),
+    ("OPENBLAS_NUM_THREADS", "1"),
+];
+
+/// What a call asks of its pool.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Wish {
+    pub image: Option<String>,
+    pub interpreter: Vec<String>,
+    pub preload: Vec<String>,
+}
+
+pub struct Pools {
+    factory: Arc<Factory>,
+    images: Arc<Images>,
+    /// That of creates.
+    gate: Arc<Gate>,
+    budget: ByteSize,
+    entries: Mutex<HashMap<Wish, Entry>>,
+    opening: SingleFlight<Wish, Result<Arc<Pool>>>,
+    work: TaskTracker,
+}
+
+struct Entry {
+    pool: Arc<Pool>,
+    used: Instant,
+    /// When its image's name was looked up, and after how many changes to images.
+    resolved: (Instant, u64),
+}
+
+/// It ends once it is neither listed nor running a call.
+pub struct Pool {
+    guest: Guest,
+    image: Digest,
+    layers: Vec<OpenLayer>,
+    work: TaskTracker,
+    /// Keeps the daemon from closing its factory first.
+    _busy: TaskTrackerToken,
+}
+
+impl Pools {
+    pub fn new(
+        factory: Arc<Factory>,
+        images: Arc<Images>,
+        gate: Arc<Gate>,
+        budget: ByteSize,
+    ) -> Arc<Self> {
+        let (entries, opening, work) = Default::default();
+        Arc::new(Self { factory, images, gate, budget, entries, opening, work })
+    }
+
+    pub async fn get(self: &Arc<Self>, wish: &Wish) -> Result<Arc<Pool>> {
+        if let Some(entry) = lock(&self.entries).get_mut(wish)
+            && entry.resolved.0.elapsed() < NAME_LIFE
+            && entry.resolved.1 == self.images.changes()
+            && !entry.pool.guest.is_silent()
+        {
+            entry.used = Instant::now();
+            return Ok(entry.pool.clone());
+        }
+        // In a task, since making a guest must not be cancelled.
+        let (pools, wish) = (self.clone(), wish.clone());
+        let open = async move { pools.opening.run(wish.clone(), pools.open(&wish)).await };
+        self.work.spawn(open).await.map_err(Error::platform)?
+    }
+
+    /// Ends the pools that have had no call for `idle`, and says whether there were any.
+    pub fn expire(&self, idle: Duration) -> bool {
+        let is_idle = |_: &Wish, it: &mut Entry| {
+            it.used.elapsed() >= idle && Arc::strong_count(&it.pool) == 1
+        };
+        lock(&self.entries).extract_if(is_idle).count() > 0
+    }
+
+    /// Ends them all. Their callers have been stopped.
+    pub async fn close(&self) {
+        self.work.close();
+        lock(&self.entries).clear();
+        self.work.wait().await;
+    }
+
+    async fn open(&self, wish: &Wish) -> Result<Arc<Pool>> {
+        let resolved = (Instant::now(), self.images.changes());
+        let image = self.images.resolve(wish.image.as_deref(), &[]).await?;
+        let known = lock(&self.entries).get(wish).map(|entry| entry.pool.clone());
+        let pool = match known.filter(|it| it.image == image.image.digest && !it.guest.is_silent())
+        {
+            Some(pool) => pool,
+            None => self.make(wish, image).await?,
+        };
+        let mut entries = lock(&self.entries);
+        if self.work.is_closed() {
+            return Err(stopping());
+        }
+        entries.insert(wish.clone(), Entry { pool: pool.clone(), used: Instant::now(), resolved });
+        let coldest =
+            entries.iter().min_by_key(|(_, entry)| entry.used).map(|(wish, _)| wish.clone());
+        coldest.filter(|_| entries.len() > MAX_POOLS).map(|wish| entries.remove(&wish));
+        Ok(pool)
+    }
+
+    async fn make(
+        &self,
+        wish: &Wish,
+        Resolved { image, open: layers, .. }: Resolved,
+    ) -> Result<Arc<Pool>> {
+        // Each call has limits of its own. Its files are in memory, so the disk takes nothing.
+        let (kind, mut limits) = (Kind::FnCall, Limits::default());
+        (limits.memory, limits.cpus) = (self.budget, self.factory.most_cpus(kind)?);
+        (limits.disk, limits.processes) = (ByteSize::mib(16), 1 << 20);
+        let footprint = self.factory.check(kind, limits)?.0;
+        let pass = self.gate.admit("", Demand { limit: footprint, footprint }).await?;
+        let blueprint = Blueprint {
+            kind,
+            layers: layers.clone(),
+            limits,
+            workdir: None,
+            checkpoint: None,
+            sandbox: None,
+        };
+        let guest = self.factory.create(blueprint).await?;
+        let pool = Pool {
+            guest,
+            image: image.digest,
+            layers,
+            work: self.work.clone(),
+            _busy: self.work.token(),
+        };
+        drop(pass);
+
+        let of_image = image.config.env.iter().filter_map(|pair| pair.split_once('='));
+        let env = DEFAULT_ENV.into_iter().chain(of_image).chain([("HOME", "/tmp")]);
+        let env: BTreeMap<_, _> =
+            env.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+        let warmth =
+            Warmth { env, interpreter: wish.interpreter.clone(), preload: wish.preload.clone() };
+        let warmed =
+            self.images.unless_closing(pool.guest.tell(&agent::Request::Warm(warmth))).await;
+        pool.guest.verify().and(warmed).map_err(|mut error| {
+            error.message = format!("in the image {}, {error}", image.name);
+            error
+        })?;
+        Ok(Arc::new(pool))
+    }
+}
+
+impl Pool {
+    /// Cancelling this ends the run.
+    pub async fn run(&self, job: Job) -> Result<Run> {
+        let (guest, waited_before) = (&self.guest, self.guest.time_waited());
+        let call = guest.call(&agent::Request::Job(job)).await?;
+        let answer = tokio::select! {
+            answer = call.events.reply() => answer,
+            never = guest.pass_on_waits(waited_before) => match never {},
+        };
+        guest.verify()?;
+        let run = match answer {
+            Ok(agent::Response::Run(run)) => run,
+            Ok(_) => {
+                return Err(Error::platform("the pool's agent did not say how the call ended"));
+            }
+            Err(error) => return Err(guest.explain(error).await),
+        };
+        let waited = guest.time_waited() - waited_before;
+        if run.outcome == Outcome::TimedOut
+            && waited > Duration::from_micros(run.stalled_us) + WAIT_SLACK
+        {
+            let message =
+                format!("the call ran out of time after waiting {waited:.1?} for the store");
+            return Err(Error::platform(message).with_progress(Progress::Unknown));
+        }
+        Ok(run)
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        let (destroyed, layers) =
+            (self.guest.destroy(stopping()), std::mem::take(&mut self.layers));
+        self.work.spawn(async move {
+            destroyed.await;
+            drop(layers);
+        });
+    }
+}
