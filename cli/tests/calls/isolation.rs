@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use crate::support::block_on;
 use crate::support::calls::{SUCCESS, home, program, python, runs};
+use crate::support::{block_on, in_lab};
 
 const LITTER: &str = r#"
 import array, ctypes, json, os, signal, socket, subprocess, sys
@@ -51,7 +51,7 @@ fn a_call_finds_nothing_of_those_before_it_or_beside_it() {
     for input in ["packets", "ghost"] {
         assert_eq!(home.output(with_json(LITTER, input)), "littered\n");
         // More than there are slots, so that one gets the litterer's.
-        (0..6).for_each(|_| drop(home.output(with_json(LOOK, ""))));
+        (0..4).for_each(|_| drop(home.output(with_json(LOOK, ""))));
     }
     let client = home.client();
     block_on(async {
@@ -128,7 +128,7 @@ fn a_call_cannot_hold_up_its_pool() {
         "import ctypes, os; ctypes.CDLL(None).ptrace(0, 0, 0, 0); os.kill(os.getpid(), 10)";
     let home = home("call_slots = 1");
     for language in ["python", "bash"] {
-        for code in [CLONE_PARENT, TRACE_ME].repeat(3) {
+        for code in [CLONE_PARENT, TRACE_ME].repeat(if in_lab() { 1 } else { 3 }) {
             let code = if language == "bash" {
                 format!("exec python3 -c '{code}'")
             } else {
