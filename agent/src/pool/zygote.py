@@ -8,7 +8,7 @@ and later, and imports little, since each page that it holds makes every fork sl
 from __future__ import annotations
 
 import _io
-import _signal
+import _signal  # type: ignore[import-not-found]
 import _socket
 import atexit
 import ctypes
@@ -21,7 +21,7 @@ from importlib.machinery import SourceFileLoader
 from os import _exit, getpid, kill
 
 # Graders disarm `os` and the builtins before they run an answer, and the end of a run must still work.
-__builtins__ = dict(vars(sys.modules["builtins"]))
+__builtins__ = dict(vars(sys.modules["builtins"]))  # type: ignore[assignment]
 
 WORK = "/tmp/work"
 READY = b"ready"
@@ -61,7 +61,7 @@ def serve(agent: _socket.socket) -> tuple[int, list[int]]:
     usual_handler = _signal.signal(_signal.SIGCHLD, lambda *_: None)
     usual_waker = _signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
     while True:
-        if woken in select.select([agent, woken], [], [])[0]:
+        if woken in select.select([agent.fileno(), woken], [], [])[0]:
             os.read(woken, MAX_MESSAGE)
             reap(agent, children)
             continue
@@ -180,7 +180,7 @@ def run(arguments: list[str]) -> int:
     except BaseException as caught:
         error = without_own_frame(caught)
     else:
-        error = None
+        error = None  # type: ignore[assignment]
     flush_streams("stderr", "stdout")
     if error is None:
         return 0
@@ -231,7 +231,7 @@ def flush(stream: object) -> Exception | None:
     """Returns what went wrong."""
     try:
         if stream is not None and not getattr(stream, "closed", False):
-            stream.flush()
+            stream.flush()  # type: ignore[attr-defined]
     except Exception as error:
         return error
     return None
@@ -257,7 +257,7 @@ def release_objects() -> None:
     for item in found:
         if isinstance(item, _io._IOBase):
             flush(item)
-    found = item = sys.last_type = sys.last_value = sys.last_traceback = None
+    found = item = sys.last_type = sys.last_value = sys.last_traceback = None  # type: ignore[assignment]
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
     sys.modules.pop("__main__", None)
     gc.collect()
