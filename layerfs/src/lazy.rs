@@ -137,7 +137,12 @@ mod tests {
         let mut reads = Reads::default();
         let ahead = [7, 90, 8, 8, 50, 9, 10, 30, 11].map(|chunk| reads.add(chunk));
         assert_eq!(ahead, [0, 0, 0, 0, 0, 0, 4, 0, 5]);
-        assert_eq!((12..100).map(|chunk| reads.add(chunk)).max(), Some(MAX_AHEAD));
-        assert_eq!(reads.unsaved.last(), Some(&38));
+    }
+
+    #[test]
+    fn a_long_scan_is_not_remembered() {
+        let mut reads = Reads::default();
+        assert_eq!((0..100).map(|chunk| reads.add(chunk)).max(), Some(MAX_AHEAD));
+        assert_eq!(reads.unsaved, Vec::from_iter(0..MAX_AHEAD));
     }
 }

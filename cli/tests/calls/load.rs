@@ -9,6 +9,7 @@ use tokio::task::JoinSet;
 
 use crate::support::calls::{SUCCESS, home, limit, program, python, runs};
 use crate::support::census::{entries, number, proc_file};
+use crate::support::process::Drive;
 use crate::support::{block_on, eventually, in_lab};
 
 /// Every fiftieth call is hostile, in one of these ways by turns.
@@ -45,6 +46,8 @@ fn numbered(number: usize) -> (FunctionCall, Outcome) {
 #[test]
 fn ten_thousand_calls_get_the_right_verdicts_and_leak_nothing() {
     let home = home("pool_idle = '1s'");
+    // The image's files take a few blocks more once they are on the disk.
+    home.command("sync").args(["--file-system", "home"]).succeeds();
     let (daemon, guests) = (home.host().pid, || entries(home.path().join("guests")));
     let round = |count: usize, step: usize| {
         let (client, next) = (home.client(), Arc::new(AtomicUsize::new(0)));

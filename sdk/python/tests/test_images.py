@@ -47,7 +47,7 @@ def test_a_commit_under_a_key_happens_once(box):
     first = box.commit("once", key="commit")
     box.write("/later", "x")
     assert box.commit("once", key="commit") == first
-    assert [entry.call for entry in box.log()] == ["commit", "upload"]
+    assert [entry.call for entry in box.log()] == ["create", "commit", "upload"]
 
 
 def test_a_build_reports_its_steps_and_a_second_one_reuses_them(client, tmp_path, monkeypatch):
