@@ -174,7 +174,8 @@ fn use_balloon(machine: &mut Remote) {
         machine.order::<()>(Order::SetBalloon(target));
         eventually("the balloon follows", || machine.order::<u64>(Order::Balloon) == target);
     }
-    machine.run("dd if=/dev/zero of=/ballast bs=1M count=24");
+    // The guest fills its fragments first, and reports only whole blocks of 2 MiB.
+    machine.run("dd if=/dev/zero of=/ballast bs=1M count=36");
     let used = machine.private_memory();
     machine.run("rm /ballast");
     eventually("free pages return to the host", || machine.private_memory() + (8 << 10) < used);
